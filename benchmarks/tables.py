@@ -1,0 +1,140 @@
+"""The table benchmark: two embedding tables and a small dense head, trained through `fit`."""
+
+import argparse
+import json
+import statistics
+import threading
+import time
+
+import numpy as np
+import psutil
+from harness import BACKENDS, describe_machine, in_fresh_process, milliseconds_a_step, verdict
+
+BATCH = 4096
+GIGABYTE = 1e9
+
+
+def make_data(rows, steps):
+    generator = np.random.default_rng(0)
+    ids = [generator.integers(0, rows, steps * BATCH, dtype="int32") for _ in range(2)]
+    return ids, generator.normal(size=(steps * BATCH, 1)).astype("float32")
+
+
+def make_model(kind, rows, width, jit):
+    import keras
+
+    import talweg
+
+    layer = keras.layers.Embedding if kind in ("keras", "stock") else talweg.layers.SparseEmbedding
+    inputs = [keras.Input((), dtype="int32") for _ in range(2)]
+    vectors = [layer(rows, width, trainable=kind != "frozen")(ids) for ids in inputs]
+    hidden = keras.layers.Dense(64, activation="relu")(keras.layers.Concatenate()(vectors))
+    model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
+    optimizer = (
+        keras.optimizers.Adam() if kind in ("keras", "frozen") else talweg.optimizers.LazyAdam()
+    )
+    model.compile(optimizer, "mse", jit_compile=jit)
+    return model
+
+
+def time_sparse_adam(rows, width, steps, epochs):
+    """The same model in a bare torch loop, with batches prepared beforehand."""
+    import torch
+
+    tables = torch.nn.ModuleList(torch.nn.Embedding(rows, width, sparse=True) for _ in range(2))
+    for table in tables:
+        torch.nn.init.uniform_(table.weight, -0.05, 0.05)
+    head = torch.nn.Sequential(
+        torch.nn.Linear(2 * width, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)
+    )
+    optimizers = [torch.optim.SparseAdam(tables.parameters()), torch.optim.Adam(head.parameters())]
+    (first, second), y = make_data(rows, steps)
+    columns = (first.astype("int64"), second.astype("int64"), y)
+    batches = list(zip(*(torch.from_numpy(c).split(BATCH) for c in columns), strict=True))
+    durations = []
+    for _ in range(epochs + 1):
+        start = time.perf_counter()
+        for *ids, target in batches:
+            vectors = torch.cat([table(i) for table, i in zip(tables, ids, strict=True)], 1)
+            torch.nn.functional.mse_loss(head(vectors), target).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        durations.append(time.perf_counter() - start)
+    return 1000 * statistics.median(durations[1:]) / steps
+
+
+def peak_memory_during(action):
+    process, done, samples = psutil.Process(), threading.Event(), []
+
+    def sample():
+        while not done.wait(0.002):
+            samples.append(process.memory_info().rss)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        action()
+    finally:
+        done.set()
+        sampler.join()
+    return max(samples)
+
+
+def measure(kind, rows=1_000_000, width=64, jit="auto", memory=False):
+    steps, epochs = (5, 3) if kind == "keras" else (20, 3) if kind == "stock" else (200, 5)
+    if kind == "sparse_adam":
+        return time_sparse_adam(rows, width, steps, epochs)
+    model = make_model(kind, rows, width, jit)
+    x, y = make_data(rows, steps)
+    if memory:
+        return peak_memory_during(lambda: model.fit(x, y, batch_size=BATCH, verbose=0))
+    return milliseconds_a_step(model, x, y, BATCH, epochs)
+
+
+def report(backend, jit, rounds):
+    def run(kind, **arguments):
+        return in_fresh_process(__file__, backend, kind=kind, jit=jit, **arguments)
+
+    contenders = {
+        "Keras Adam": lambda: run("keras"),
+        "LazyAdam": lambda: run("lazy"),
+        "SparseAdam, bare torch": lambda: in_fresh_process(__file__, "torch", kind="sparse_adam"),
+        "LazyAdam, stock layer": lambda: run("stock"),
+        "tables frozen": lambda: run("frozen"),
+        "LazyAdam, 1M x 16": lambda: run("lazy", width=16),
+        "LazyAdam, 10M x 16": lambda: run("lazy", rows=10_000_000, width=16),
+    }
+    # Taking turns spreads the machine's slow spells over all contenders.
+    samples = [{name: time_it() for name, time_it in contenders.items()} for _ in range(rounds)]
+    ms = {name: statistics.median(sample[name] for sample in samples) for name in contenders}
+    large, small = (run("lazy", rows=rows, width=16, memory=True) for rows in (10_000_000, 1000))
+    weights_and_slots = 2 * 3 * 10_000_000 * 16 * 4
+
+    print(f"\n{backend}, jit_compile={jit}")
+    for name, value in ms.items():
+        print(f"  {name:<52}{value:8.2f} ms a step")
+    speed_up = 15 if backend == "tensorflow" and jit is True else 35
+    verdict("Keras Adam / LazyAdam", ms["Keras Adam"] / ms["LazyAdam"], speed_up, at_least=True)
+    verdict("LazyAdam / SparseAdam", ms["LazyAdam"] / ms["SparseAdam, bare torch"], 1.0)
+    verdict("10M rows / 1M rows", ms["LazyAdam, 10M x 16"] / ms["LazyAdam, 1M x 16"], 1.3)
+    verdict("GB beyond weights and slots", (large - small - weights_and_slots) / GIGABYTE, 0.3)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--rounds", type=int, default=3, help="each time is a median of so many")
+    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        print(json.dumps(measure(**arguments.measure)))
+        return
+    print(describe_machine())
+    for backend in arguments.backends:
+        for jit in ("auto", True) if backend == "tensorflow" else ("auto",):
+            report(backend, jit, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

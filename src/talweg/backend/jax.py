@@ -1,0 +1,146 @@
+"""The JAX back end; see `protocol.Backend`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from talweg.backend.jax_trace import scattered_parts
+from talweg.backend.protocol import Function, IdsAndValues, Tensor, Variable
+from talweg.backend.scopes import current_stateless_scope
+
+absolute = jnp.abs
+exp = jnp.exp
+expm1 = jnp.expm1
+isfinite = jnp.isfinite
+sign = jnp.sign
+sqrt = jnp.sqrt
+zeros_like = jnp.zeros_like
+reshape = jnp.reshape
+maximum = jnp.maximum
+minimum = jnp.minimum
+where = jnp.where
+
+DENSE_GRADIENT_CURE = (
+    "Use the table for lookups only (no regularizer, no tied weights, not inside `scan`), and "
+    "compute and apply the gradient in one jitted function (`jit_compile=True`). "
+    "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, hides the rows too."
+)
+
+
+def tensor(value: Any, dtype: str | None = None) -> Tensor:
+    return keras.ops.convert_to_tensor(value, dtype, sparse=False)
+
+
+def cast_like(value: Tensor, other: Tensor) -> Tensor:
+    return value.astype(other.dtype)
+
+
+def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    return jnp.sum(x, axes, keepdims=axes is not None)
+
+
+def nonzero_rows(x: Tensor) -> Tensor:
+    return jnp.any(x != 0, axis=tuple(range(1, x.ndim)))
+
+
+def concrete(x: Any) -> np.ndarray[Any, Any] | None:
+    return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+
+def read(variable: Variable) -> Tensor:
+    return variable.value
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    variable.assign(value)
+
+
+def sparse_parts(gradient: Any) -> IdsAndValues | None:
+    return None
+
+
+def traced_parts(gradient: Tensor) -> IdsAndValues | None:
+    parts = scattered_parts(gradient)
+    if parts is None:
+        return None
+    row_shape = gradient.shape[1:]
+    ids = [jnp.zeros(0, "int32")] + [part[0].reshape(-1) for part in parts]
+    values = [jnp.zeros((0, *row_shape), gradient.dtype)]
+    values += [part[1].reshape(-1, *row_shape) for part in parts]
+    return jnp.concatenate(ids), jnp.concatenate(values)
+
+
+@partial(jax.jit, static_argnums=2, inline=True)
+def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
+    size = ids.shape[0]
+    ids = ids.astype(jnp.promote_types(ids.dtype, "int32"))
+    in_range = (ids >= 0) & (ids < row_count)
+    ids = jnp.where(in_range, ids, row_count)
+    distinct, position = jnp.unique(ids, return_inverse=True, size=size, fill_value=row_count)
+    sums = jax.ops.segment_sum(values, jnp.where(in_range, position, size), size)
+    return jnp.where(nonzero_rows(sums), distinct, row_count), sums
+
+
+def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
+    return jnp.zeros((row_count, *values.shape[1:]), values.dtype).at[ids].set(values, mode="drop")
+
+
+def read_rows(variable: Variable, ids: Tensor) -> Tensor:
+    return variable.value.at[ids].get(mode="clip")
+
+
+def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
+    table = variable.value
+    variable.assign(table.at[ids].set(values.astype(table.dtype), mode="drop"))
+
+
+def lookup(table: Variable, ids: Tensor) -> Tensor:
+    return keras.ops.take(table, ids, axis=0)
+
+
+def expect_rows(tables: Sequence[Variable]) -> None:
+    """Nothing to do: the rows are read off the trace afterwards."""
+
+
+def table_sized_work(table: Variable) -> str | None:
+    return None
+
+
+def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+    if not isinstance(condition, jax.core.Tracer):
+        if condition:
+            action()
+        return
+    outer = current_stateless_scope()
+
+    def run_once(_: Tensor, values: list[Tensor]) -> list[Tensor]:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
+            if outer is not None:
+                scope.state_mapping = outer.state_mapping | scope.state_mapping
+            action()
+        return [scope.get_current_value(variable) for variable in variables]
+
+    # A loop of zero or one turns: XLA updates a loop's state in place, but copies a `cond`'s.
+    before = [variable.value for variable in variables]
+    after = jax.lax.fori_loop(0, condition.astype("int32"), run_once, before)
+    for variable, value in zip(variables, after, strict=True):
+        variable.assign(value)
+
+
+def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    action(gradients)
+
+
+def as_update(function: Function) -> Function:
+    return function
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    scope: AbstractContextManager[Any] = jax.ensure_compile_time_eval()
+    return scope

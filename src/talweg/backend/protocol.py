@@ -1,0 +1,100 @@
+"""What talweg asks of a back end."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+Tensor: TypeAlias = Any
+Variable: TypeAlias = Any
+IdsAndValues: TypeAlias = tuple[Tensor, Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Backend(Protocol):
+    """Implemented by the modules `jax`, `tensorflow` and `torch`."""
+
+    # The framework's own arithmetic. On torch, `keras.ops` would round float64 to float32,
+    # and costs more a call than the operation on a small tensor.
+    absolute: Callable[[Tensor], Tensor]
+    exp: Callable[[Tensor], Tensor]
+    expm1: Callable[[Tensor], Tensor]
+    isfinite: Callable[[Tensor], Tensor]
+    sign: Callable[[Tensor], Tensor]
+    sqrt: Callable[[Tensor], Tensor]
+    zeros_like: Callable[[Tensor], Tensor]
+    reshape: Callable[[Tensor, Sequence[int]], Tensor]
+    # A Python number may stand for the last argument of these three.
+    maximum: Callable[[Tensor, Tensor], Tensor]
+    minimum: Callable[[Tensor, Tensor], Tensor]
+    where: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+    DENSE_GRADIENT_CURE: str
+    """How to get a row-sparse gradient for a table on this back end."""
+
+    def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
+        """Convert a number, array, tensor or variable, with no detour through float32."""
+
+    def cast_like(self, value: Tensor, other: Tensor) -> Tensor:
+        """Give a tensor the dtype of another."""
+
+    def total(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        """Sum everything to a scalar, or over `axes`, which are kept with length 1."""
+
+    def nonzero_rows(self, x: Tensor) -> Tensor:
+        """A vector that is true where a row holds anything but zeros."""
+
+    def concrete(self, x: Any) -> np.ndarray[Any, Any] | None:
+        """The value of `x`, or None while it is being traced."""
+
+    def read(self, variable: Variable) -> Tensor:
+        """The variable's value. On torch it shares the variable's memory."""
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        """Assign, rounding to the variable's dtype."""
+
+    def sparse_parts(self, gradient: Any) -> IdsAndValues | None:
+        """The ids and rows of one of the framework's own sparse tensors, else None."""
+
+    def traced_parts(self, gradient: Tensor) -> IdsAndValues | None:
+        """The ids and rows that a dense gradient provably was scattered from, else None."""
+
+    def merge_rows(self, ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
+        """Sum repeated ids, and drop the rows that are out of range or sum to zero.
+
+        Where shapes must be static, a dropped row stays as padding: id `row_count`, values 0.
+        The functions below accept such ids, and never write them.
+        """
+
+    def densify(self, ids: Tensor, values: Tensor, row_count: int) -> Tensor:
+        """The dense form of merged rows."""
+
+    def read_rows(self, variable: Variable, ids: Tensor) -> Tensor:
+        """Gather the rows at merged ids."""
+
+    def write_rows(self, variable: Variable, ids: Tensor, values: Tensor) -> None:
+        """Overwrite the rows at merged ids, in place."""
+
+    def lookup(self, table: Variable, ids: Tensor) -> Tensor:
+        """`keras.ops.take(table, ids, axis=0)`, such that the gradient can stay row-sparse."""
+
+    def expect_rows(self, tables: Sequence[Variable]) -> None:
+        """Announce that the gradients of the lookups just made go to a row-aware optimizer."""
+
+    def table_sized_work(self, table: Variable) -> str | None:
+        """What else in the step being traced costs as much as the table, and the cure."""
+
+    def run_if(
+        self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]
+    ) -> None:
+        """Run `action`, which writes to no more than `variables`, if a scalar is true."""
+
+    def across_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+        """Run `action` once for all replicas, on the sum of their gradients."""
+
+    def as_update(self, function: Function) -> Function:
+        """Keep a function out of autograd, and out of compilers that rewrite Python code."""
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """A scope that runs at once, also while a step is being traced."""

@@ -1,0 +1,171 @@
+"""The TensorFlow back end; see `protocol.Backend`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from talweg.backend.protocol import Function, IdsAndValues, Tensor, Variable
+
+absolute = tf.abs
+exp = tf.exp
+expm1 = tf.math.expm1
+isfinite = tf.math.is_finite
+sign = tf.sign
+sqrt = tf.sqrt
+zeros_like = tf.zeros_like
+reshape = tf.reshape
+maximum = tf.maximum
+minimum = tf.minimum
+where = tf.where
+
+DENSE_GRADIENT_CURE = "Use the table for lookups only (no regularizer, no tied weights)."
+
+
+def tensor(value: Any, dtype: str | None = None) -> Tensor:
+    if isinstance(value, float):
+        return tf.constant(value, dtype)
+    converted = tf.convert_to_tensor(value)
+    return converted if dtype is None else tf.cast(converted, dtype)
+
+
+def cast_like(value: Tensor, other: Tensor) -> Tensor:
+    return tf.cast(value, other.dtype)
+
+
+def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    return tf.reduce_sum(x, axes, keepdims=axes is not None)
+
+
+def nonzero_rows(x: Tensor) -> Tensor:
+    return tf.reduce_any(tf.not_equal(x, 0), axis=list(range(1, len(x.shape))))
+
+
+def concrete(x: Any) -> np.ndarray[Any, Any] | None:
+    value = tf.get_static_value(x)
+    return None if value is None else np.asarray(value)
+
+
+def _resource(variable: Variable) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def read(variable: Variable) -> Tensor:
+    return tf.convert_to_tensor(_resource(variable))
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    resource = _resource(variable)
+    resource.assign(tf.cast(value, resource.dtype), read_value=False)
+
+
+def sparse_parts(gradient: Any) -> IdsAndValues | None:
+    if isinstance(gradient, tf.IndexedSlices):
+        return gradient.indices, gradient.values
+    return None
+
+
+def traced_parts(gradient: Tensor) -> IdsAndValues | None:
+    return None
+
+
+def _tracing_for_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
+    if ids.dtype not in (tf.int32, tf.int64):
+        ids = tf.cast(ids, tf.int64)
+    if _tracing_for_xla():
+        return _merge_by_sorting(ids, values, row_count)
+    distinct, position = tf.unique(ids)
+    sums = tf.math.unsorted_segment_sum(values, position, tf.size(distinct))
+    kept = tf.where(nonzero_rows(sums) & (distinct >= 0) & (distinct < row_count))[:, 0]
+    return tf.gather(distinct, kept), tf.gather(sums, kept)
+
+
+def _merge_by_sorting(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
+    """Static shapes only: under XLA, `tf.unique` alone takes as long as the rest of a step."""
+    size = tf.size(ids)
+    in_range = (ids >= 0) & (ids < row_count)
+    ids = tf.cast(tf.where(in_range, ids, row_count), tf.int32)
+    ordered = tf.sort(ids)
+    # Equal ids all land on their first place in the order, and leave the other places zero.
+    position = tf.where(in_range, tf.searchsorted(ordered, ids), size)
+    sums = tf.math.unsorted_segment_sum(values, position, size)
+    return tf.where(nonzero_rows(sums), ordered, row_count), sums
+
+
+def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
+    return tf.math.unsorted_segment_sum(values, ids, row_count)
+
+
+def read_rows(variable: Variable, ids: Tensor) -> Tensor:
+    return tf.gather(_resource(variable), ids)
+
+
+def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
+    resource = _resource(variable)
+    resource.scatter_update(tf.IndexedSlices(tf.cast(values, resource.dtype), ids))
+
+
+def lookup(table: Variable, ids: Tensor) -> Tensor:
+    if isinstance(ids, tf.SparseTensor):
+        return keras.ops.take(table, ids, axis=0)
+    if isinstance(ids, tf.RaggedTensor):
+        return ids.with_flat_values(lookup(table, ids.flat_values))
+    ids = tf.convert_to_tensor(ids)
+    # Gathering from the variable itself: reading it as a tensor first would copy it.
+    return tf.gather(table.value, tf.where(ids < 0, ids + table.shape[0], ids))
+
+
+def expect_rows(tables: Sequence[Variable]) -> None:
+    """Nothing to do: the gradient of a gather is always `tf.IndexedSlices`."""
+
+
+def table_sized_work(table: Variable) -> str | None:
+    if tf.executing_eagerly() or _tracing_for_xla():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None:
+        for operation in graph.get_operations():
+            cure = _TABLE_SIZED_OPERATIONS.get(operation.type)
+            tensors = (*operation.inputs, *operation.outputs) if cure else ()
+            if any(t.shape.is_fully_defined() and t.shape == table.shape for t in tensors):
+                return cure
+        graph = getattr(graph, "outer_graph", None)
+    return None
+
+
+_TABLE_SIZED_OPERATIONS = {
+    "GatherV2": "its layer copies it for each lookup. Use `talweg.layers.SparseEmbedding`.",
+}
+
+
+def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+    tf.cond(condition, action, lambda: None)
+
+
+def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
+        action(gradients)
+        return
+
+    def run_once(strategy: Any, per_replica: list[Any]) -> None:
+        sums = [strategy.reduce("SUM", gradient, axis=None) for gradient in per_replica]
+        action(sums)
+
+    reducible = [tf.IndexedSlices(g[1], g[0]) if isinstance(g, tuple) else g for g in gradients]
+    tf.distribute.get_replica_context().merge_call(run_once, args=(reducible,))
+
+
+def as_update(function: Function) -> Function:
+    return cast(Function, tf.autograph.experimental.do_not_convert(function))
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    scope: AbstractContextManager[Any] = tf.init_scope()
+    return scope

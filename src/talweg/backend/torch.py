@@ -1,0 +1,129 @@
+"""The PyTorch back end; see `protocol.Backend`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import keras
+import numpy as np
+import torch
+
+from talweg.backend import torch_lookup
+from talweg.backend.protocol import Function, IdsAndValues, Tensor, Variable
+from talweg.backend.scopes import current_stateless_scope
+
+absolute = torch.abs
+exp = torch.exp
+expm1 = torch.expm1
+isfinite = torch.isfinite
+sign = torch.sign
+sqrt = torch.sqrt
+zeros_like = torch.zeros_like
+reshape = torch.reshape
+maximum = torch.clamp_min
+minimum = torch.clamp_max
+where = torch.where
+
+lookup = torch_lookup.lookup
+expect_rows = torch_lookup.expect_rows
+
+DENSE_GRADIENT_CURE = (
+    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights). "
+    "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. "
+    "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, hides the rows too."
+)
+
+
+def tensor(value: Any, dtype: str | None = None) -> Tensor:
+    if isinstance(value, keras.Variable):
+        value = value.value
+    if not isinstance(value, torch.Tensor):
+        return keras.ops.convert_to_tensor(value, dtype)
+    if value.layout != torch.strided:
+        value = value.to_dense()
+    return value if dtype is None else value.to(getattr(torch, dtype))
+
+
+def cast_like(value: Tensor, other: Tensor) -> Tensor:
+    return value.to(other.dtype)
+
+
+def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    if axes is None:
+        return x.sum()
+    return x.sum(tuple(axes), keepdim=True) if axes else x
+
+
+def nonzero_rows(x: Tensor) -> Tensor:
+    # Several times faster than `any`, and a sum of magnitudes is 0 only if all are.
+    return (x if x.ndim == 1 else x.abs().flatten(1).sum(1)) != 0
+
+
+def concrete(x: Any) -> np.ndarray[Any, Any] | None:
+    return np.asarray(x.detach().cpu() if isinstance(x, torch.Tensor) else x)
+
+
+def read(variable: Variable) -> Tensor:
+    return variable.value.detach()
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    variable.assign(value)
+
+
+def sparse_parts(gradient: Any) -> IdsAndValues | None:
+    if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:
+        return None
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        gradient = gradient.to_dense().to_sparse(1)
+    # The public `indices()` and `values()` insist on merging first, in the gradient's dtype.
+    return gradient._indices()[0], gradient._values()
+
+
+def traced_parts(gradient: Tensor) -> IdsAndValues | None:
+    return None
+
+
+def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
+    # Ids are always concrete here, so the engine has already checked their range.
+    distinct, position = torch.unique(ids.long(), return_inverse=True)
+    sums = values.new_zeros((len(distinct), *values.shape[1:])).index_add_(0, position, values)
+    touched = nonzero_rows(sums)
+    return (distinct, sums) if touched.all() else (distinct[touched], sums[touched])
+
+
+def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
+    return values.new_zeros((row_count, *values.shape[1:])).index_copy_(0, ids, values)
+
+
+def read_rows(variable: Variable, ids: Tensor) -> Tensor:
+    return read(variable).index_select(0, ids)
+
+
+def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
+    table = read(variable)
+    if current_stateless_scope() is None:
+        table.index_copy_(0, ids, values.to(table.dtype))
+    else:
+        variable.assign(table.index_copy(0, ids, values.to(table.dtype)))
+
+
+def table_sized_work(table: Variable) -> str | None:
+    return None
+
+
+def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+    if condition:
+        action()
+
+
+def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    action(gradients)
+
+
+def as_update(function: Function) -> Function:
+    return cast(Function, torch.compiler.disable(torch.no_grad()(function)))
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    return nullcontext()

@@ -1,0 +1,168 @@
+"""What all of talweg's optimizers share: taking gradients in, and saving state."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from talweg.backend import Tensor, Variable, native
+from talweg.engine import keras_private
+from talweg.engine.notices import Notices
+from talweg.engine.rows import Rows, TouchedRows, flatten_rows
+from talweg.engine.variables import path_of, working_dtype
+
+Pairs: TypeAlias = list[tuple[Any, Variable]]
+
+
+class RowAwareOptimizer(keras.optimizers.Optimizer):
+    """A Keras optimizer that accepts row-sparse gradients.
+
+    A subclass creates its state in `build_state` and takes its step in `apply_pairs`.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._notices = Notices()
+        self._awaiting_build: dict[str, Any] | None = None
+
+    def build_state(self, variables: list[Variable]) -> None:
+        raise NotImplementedError
+
+    def apply_pairs(self, pairs: Pairs) -> None:
+        """Take (gradient, variable) pairs: none is None, and replicas are already summed."""
+        raise NotImplementedError
+
+    def tables(self) -> list[Variable]:
+        """The variables that are updated lazily; none before the optimizer is built."""
+        raise NotImplementedError
+
+    def build(self, variables: Iterable[Variable]) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        with native.eagerly():
+            super().build(variables)
+            self.build_state(variables)
+            if self._awaiting_build is not None:
+                saved, self._awaiting_build = self._awaiting_build, None
+                self.load_own_variables(saved)
+
+    def add_slot(self, variable: Variable, name: str, initial: float = 0.0) -> Variable:
+        """Add state shaped and placed like `variable`, in its working dtype."""
+        initializer = keras.initializers.Constant(initial) if initial else "zeros"
+        if keras.backend.standardize_dtype(variable.dtype) == working_dtype(variable):
+            return super().add_variable_from_reference(variable, name, initializer)
+        return self.add_variable(
+            variable.shape,
+            initializer,
+            working_dtype(variable),
+            name=f"{path_of(variable).replace('/', '_')}_{name}",
+            layout=keras_private.layout(variable),
+        )
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        native.expect_rows(self.tables())
+        return super().scale_loss(loss)
+
+    @native.as_update
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None
+    ) -> None:
+        """Update variables from dense tensors, `Rows`, or the back end's sparse tensors."""
+        if isinstance(grads, Rows):
+            raise ValueError("`grads` must be a list with one gradient a variable: `[Rows(...)]`.")
+        if len(grads) == 0:
+            return
+        variables = self._variables_for(grads, trainable_variables)
+        pairs = _without_missing(list(zip(grads, variables, strict=True)))
+        present = [variable for _, variable in pairs]
+        native.across_replicas(
+            lambda sums: self.apply_pairs(list(zip(sums, present, strict=True))),
+            [flatten_rows(g, v) if _is_raw_rows(g) else g for g, v in pairs],
+        )
+
+    def _variables_for(
+        self, grads: Sequence[Any], variables: Iterable[Variable] | None
+    ) -> list[Variable]:
+        if variables is None and not self.built:
+            raise ValueError(
+                "To pass `grads` without `trainable_variables`, first call "
+                "`optimizer.build(trainable_variables)`."
+            )
+        variables = keras_private.built_variables(self) if variables is None else list(variables)
+        if len(grads) != len(variables):
+            raise ValueError(
+                "There must be one gradient for each variable. "
+                f"Received: {len(grads)} gradients for {len(variables)} variables"
+            )
+        self.build(variables)
+        known = keras_private.built_variables(self)
+        return [known[self.position(variable)] for variable in variables]
+
+    def position(self, variable: Variable) -> int:
+        """The variable's place among those that the optimizer was built with."""
+        position = keras_private.position(self, variable)
+        if position is None:
+            raise ValueError(
+                f"Unknown variable: {path_of(variable)!r}. An optimizer updates only the variables "
+                "that it was built with; create a new one for other variables."
+            )
+        return position
+
+    def stored_variables(self) -> list[Variable]:
+        """The variables in this optimizer's own part of a file, in order."""
+        return list(self.variables)
+
+    def save_own_variables(self, store: Any) -> None:
+        for key, value in (self._awaiting_build or {}).items():
+            store[key] = value
+        if self._awaiting_build is None:
+            for position, variable in enumerate(self.stored_variables()):
+                store[str(position)] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        """Load state. Where Keras would drop it for want of a build, it waits for the build."""
+        variables = self.stored_variables()
+        count = sum(key.isdigit() for key in store.keys())  # noqa: SIM118 (not iterable)
+        saved = [store[str(position)] for position in range(count)]
+        if not self.built and count > len(variables):
+            self._awaiting_build = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118
+            return
+        shapes = [tuple(variable.shape) for variable in variables]
+        saved_shapes = [tuple(value.shape) for value in saved]
+        saved_before_build = 0 < count <= 2 and not np.any(saved[0])
+        if saved_shapes != (shapes[:count] if saved_before_build else shapes):
+            self._notices.warn(
+                f"The saved optimizer state was not loaded, as it does not fit {self.name!r}: "
+                + _first_difference(saved_shapes, variables)
+            )
+            return
+        for variable, value in zip(variables, saved, strict=False):
+            variable.assign(np.asarray(value))
+
+
+def _first_difference(saved_shapes: list[tuple[int, ...]], variables: list[Variable]) -> str:
+    if len(saved_shapes) != len(variables):
+        return f"it has {len(saved_shapes)} variables, and the optimizer has {len(variables)}."
+    shape, variable = next(
+        (s, v) for s, v in zip(saved_shapes, variables, strict=True) if s != tuple(v.shape)
+    )
+    return f"it has shape {shape} for {path_of(variable)!r}, of shape {tuple(variable.shape)}."
+
+
+def _is_raw_rows(gradient: Any) -> bool:
+    return isinstance(gradient, Rows) and not isinstance(gradient, TouchedRows)
+
+
+def _without_missing(pairs: Pairs) -> Pairs:
+    missing = [path_of(variable) for gradient, variable in pairs if gradient is None]
+    if len(missing) == len(pairs):
+        raise ValueError(f"No gradients provided for any variable: {missing}")
+    if missing:
+        warnings.warn(
+            f"Gradients do not exist for variables {missing}, which stay as they are.",
+            stacklevel=2,
+        )
+    return [(gradient, variable) for gradient, variable in pairs if gradient is not None]

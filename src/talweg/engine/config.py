@@ -1,0 +1,51 @@
+"""Configs read off constructor signatures, so that no class writes `get_config` by hand."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import keras
+
+Registered = TypeVar("Registered")
+
+
+def register(cls: Registered) -> Registered:
+    """Make a class or function loadable under the package name `talweg`."""
+    keras.saving.register_keras_serializable(package="talweg")(cls)
+    return cls
+
+
+def constructor_config(instance: object, stop_at: type) -> dict[str, Any]:
+    """The attributes named like the constructor arguments of the classes below `stop_at`."""
+    config = {}
+    for cls in type(instance).__mro__:
+        if cls is stop_at:
+            break
+        if "__init__" not in vars(cls):
+            continue
+        _, *parameters = inspect.signature(vars(cls)["__init__"]).parameters.values()
+        for parameter in parameters:
+            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if is_named and parameter.name != "learning_rate":
+                config[parameter.name] = _serialized(instance, parameter.name)
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+            break  # it passes nothing on, so its parents' arguments are not its own
+    return config
+
+
+def _serialized(instance: object, name: str) -> Any:
+    if not hasattr(instance, name):
+        raise AttributeError(
+            f"To be saved, {type(instance).__name__} must keep its argument `{name}` "
+            f"as `self.{name}`, or override `get_config`."
+        )
+    return keras.saving.serialize_keras_object(getattr(instance, name))
+
+
+def deserialized(config: Mapping[str, Any], custom_objects: Any = None) -> dict[str, Any]:
+    return {
+        name: keras.saving.deserialize_keras_object(value, custom_objects=custom_objects)
+        if isinstance(value, dict | list)
+        else value
+        for name, value in config.items()
+    }

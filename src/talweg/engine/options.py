@@ -1,0 +1,65 @@
+"""The keyword arguments that every rule optimizer takes."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias, TypedDict
+
+from talweg.engine import checks
+
+LearningRate: TypeAlias = float | Callable[..., Any]
+"""A number, a `LearningRateSchedule`, or a function without arguments."""
+
+
+class OptionsWithoutDecay(TypedDict, total=False):
+    """`Options`, for an algorithm that spells out `weight_decay` itself."""
+
+    lazy: bool | str
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | None
+    gradient_accumulation_steps: int | None
+    name: str | None
+
+
+class Options(OptionsWithoutDecay, total=False):
+    """The options of `keras.optimizers.Optimizer`, and `lazy`.
+
+    `lazy=True` updates only the touched rows of the variables named `embeddings`;
+    `lazy="regex"` picks those tables by variable path instead.
+    """
+
+    weight_decay: float | None
+
+
+_OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
+    "weight_decay": checks.non_negative,
+    "clipnorm": checks.positive,
+    "clipvalue": checks.positive,
+    "global_clipnorm": checks.positive,
+    "ema_overwrite_frequency": partial(checks.integer, minimum=1),
+    "loss_scale_factor": checks.positive,
+    "gradient_accumulation_steps": partial(checks.integer, minimum=2),
+}
+_REQUIRED: dict[str, Callable[[str, Any], Any]] = {
+    "use_ema": checks.flag,
+    "ema_momentum": checks.fraction,
+}
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the values; Keras itself rejects the names that it does not know."""
+    checked = dict(options)
+    for name, value in options.items():
+        if name in _REQUIRED:
+            checked[name] = _REQUIRED[name](name, value)
+        elif name in _OPTIONAL and value is not None:
+            checked[name] = _OPTIONAL[name](name, value)
+    return checked
+
+
+def checked_learning_rate(value: Any) -> Any:
+    return value if callable(value) else checks.non_negative("learning_rate", value)

@@ -1,0 +1,38 @@
+"""What a rule gets to know about the current update."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from talweg.backend import Tensor, native
+
+State: TypeAlias = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One real update. All but `updates` are scalars in the dtype of the rule's tensors.
+
+    Attributes:
+        learning_rate: The current rate.
+        number: 1 at the first update; `t` in the papers.
+        updates: The number of updates before this one, as an integer; what schedules take.
+        shared: What `RuleOptimizer.prepare` returned for this update.
+    """
+
+    learning_rate: Tensor
+    number: Tensor
+    updates: Tensor
+    shared: State = field(default_factory=dict)
+
+    def bias_correction(self, beta: float) -> Tensor:
+        """`1 - beta ** number`, without the cancellation of a `beta` near 1."""
+        return -native.expm1(self.number * (math.log(beta) if beta else -math.inf))
+
+    def astype(self, dtype: str) -> "Step":
+        return Step(
+            native.tensor(self.learning_rate, dtype),
+            native.tensor(self.number, dtype),
+            self.updates,
+            {name: native.tensor(value, dtype) for name, value in self.shared.items()},
+        )

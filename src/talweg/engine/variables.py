@@ -1,0 +1,23 @@
+"""Facts about a variable, be it Keras's or a plain `tf.Variable`."""
+
+import keras
+
+from talweg.backend import Variable
+
+
+def path_of(variable: Variable) -> str:
+    return str(getattr(variable, "path", None) or variable.name.removesuffix(":0"))
+
+
+def name_of(variable: Variable) -> str:
+    return path_of(variable).rpartition("/")[2]
+
+
+def working_dtype(variable: Variable) -> str:
+    """The dtype of its arithmetic and its state: squared gradients vanish in half precision."""
+    return "float64" if keras.backend.standardize_dtype(variable.dtype) == "float64" else "float32"
+
+
+def is_overwritten(variable: Variable) -> bool:
+    """Whether its "gradient" is its next value, as for the scales of float8 training."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))

@@ -1,0 +1,32 @@
+"""An embedding layer whose training cost follows the batch."""
+
+import keras
+
+from talweg.backend import Tensor, native
+from talweg.engine.config import register
+
+
+@register
+class SparseEmbedding(keras.layers.Embedding):
+    """A drop-in for `keras.layers.Embedding` that gives lazy optimizers their fast path.
+
+    It has the same arguments, masking, numbers and weight files, and trains with any optimizer.
+    With LoRA or quantization it behaves exactly as the stock layer.
+
+    Example:
+        >>> layer = talweg.layers.SparseEmbedding(1000, 8)
+        >>> tuple(layer(np.array([[3, 1, 4]])).shape)
+        (1, 3, 8)
+    """
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if self.lora_enabled:
+            return super().call(inputs)
+        if keras.backend.standardize_dtype(inputs.dtype) not in ("int32", "int64"):
+            inputs = keras.ops.cast(inputs, "int32")
+        return keras.ops.cast(native.lookup(self.embeddings, inputs), self.compute_dtype)
+
+
+# Keras files a layer's weights under its class's `__name__`. Sharing the stock layer's makes
+# weight files interchangeable; saved models still find this class by its registered name.
+SparseEmbedding.__name__ = "Embedding"

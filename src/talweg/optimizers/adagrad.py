@@ -1,0 +1,46 @@
+"""Adagrad."""
+
+from typing import Unpack
+
+from talweg.backend import Tensor, native
+from talweg.engine import Options, RuleOptimizer, State, Step, checks
+from talweg.engine.config import register
+from talweg.engine.options import LearningRate
+
+
+@register
+class Adagrad(RuleOptimizer):
+    """Adagrad (Duchi et al., 2011), as `keras.optimizers.Adagrad`.
+
+        a += g * g
+        w -= lr * g / sqrt(a + epsilon)
+
+    Args:
+        learning_rate: A number, a schedule, or a function without arguments.
+        initial_accumulator_value: Where `a` starts.
+        epsilon: Added inside the root.
+        **options: `lazy` and Keras's base options; see `talweg.engine.Options`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-7,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, **options)
+        self.initial_accumulator_value = checks.non_negative(
+            "initial_accumulator_value", initial_accumulator_value
+        )
+        self.epsilon = checks.non_negative("epsilon", epsilon)
+
+    def slots(self) -> dict[str, float]:
+        return {"accumulator": self.initial_accumulator_value}
+
+    def rule(
+        self, gradient: Tensor, weight: Tensor, state: State, step: Step
+    ) -> tuple[Tensor, State]:
+        accumulator = state["accumulator"] + gradient * gradient
+        change = step.learning_rate * gradient / native.sqrt(accumulator + self.epsilon)
+        return weight - change, {"accumulator": accumulator}

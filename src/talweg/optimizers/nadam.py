@@ -1,0 +1,79 @@
+"""Nadam."""
+
+import math
+from typing import Unpack
+
+from talweg.backend import Tensor, native
+from talweg.engine import Options, State, Step, checks
+from talweg.engine.config import register
+from talweg.engine.options import LearningRate
+from talweg.optimizers.moments import MomentOptimizer, updated_moments
+
+
+@register
+class Nadam(MomentOptimizer):
+    """Adam with Nesterov momentum (Dozat, 2016).
+
+    With `m` and `v` the moving averages of `g` and `g * g`, and `P(t)` the product of
+    `mu(1)` to `mu(t)`:
+
+        mu(t) = beta_1 * (1 - 0.5 * 0.96 ** (t * schedule_decay))
+        d = (1 - mu(t)) * g / (1 - P(t)) + mu(t + 1) * m / (1 - P(t + 1))
+        w -= lr * d / (sqrt(v / (1 - beta_2**t)) + epsilon)
+
+    `schedule_decay=None` is plain Nesterov Adam: `Adam`'s step with `m` replaced by
+    `beta_1 * m + (1 - beta_1) * g`. The other arguments are `Adam`'s.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.002,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        schedule_decay: float | None = 0.004,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, **options)
+        if schedule_decay is not None:
+            schedule_decay = checks.non_negative("schedule_decay", schedule_decay)
+        self.schedule_decay = schedule_decay
+
+    def scalars(self) -> dict[str, float]:
+        return {} if self.schedule_decay is None else {"momentum_product": 1.0}
+
+    def prepare(self, scalars: State, step: Step) -> State:
+        root = native.sqrt(step.bias_correction(self.beta_2))
+        rate = step.learning_rate * root
+        if self.schedule_decay is None:
+            rate = rate / step.bias_correction(self.beta_1)
+            return {
+                "gradient_rate": rate * (1 - self.beta_1),
+                "momentum_rate": rate * self.beta_1,
+                "epsilon": self.epsilon,
+            }
+        exponent = self.schedule_decay * math.log(0.96)
+        current = self.beta_1 * (1 - 0.5 * native.exp(step.number * exponent))
+        following = self.beta_1 * (1 - 0.5 * native.exp((step.number + 1) * exponent))
+        product = scalars["momentum_product"] * current
+        return {
+            "momentum_product": product,
+            "gradient_rate": rate * (1 - current) / (1 - product),
+            "momentum_rate": rate * following / (1 - product * following),
+            "epsilon": root * self.epsilon,
+        }
+
+    def rule(
+        self, gradient: Tensor, weight: Tensor, state: State, step: Step
+    ) -> tuple[Tensor, State]:
+        new = updated_moments(state, gradient, self.beta_1, self.beta_2)
+        shared = step.shared
+        ahead = shared["gradient_rate"] * gradient + shared["momentum_rate"] * new["momentum"]
+        return weight - ahead / (native.sqrt(new["velocity"]) + shared["epsilon"]), new
+
+
+@register
+class LazyNadam(Nadam):
+    """`Nadam` with `lazy=True`."""
+
+    lazy_by_default = True

@@ -1,0 +1,34 @@
+"""What has to happen before Keras is imported."""
+
+import json
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+BACKENDS = ("tensorflow", "jax", "torch")
+
+
+def choose_installed_backend() -> None:
+    """Point Keras at an installed back end, where its default would fail to import."""
+    if "keras" in sys.modules or os.environ.get("KERAS_BACKEND"):
+        return
+    configured = _configured_backend()
+    if configured not in BACKENDS or find_spec(configured):
+        return
+    for name in BACKENDS:
+        if find_spec(name):
+            os.environ["KERAS_BACKEND"] = name
+            return
+    raise ImportError(
+        "talweg needs a Keras back end, and none is installed. "
+        "Install it with one of the extras `jax`, `tensorflow` or `torch`."
+    )
+
+
+def _configured_backend() -> str:
+    home = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser()
+    try:
+        return str(json.loads((home / "keras.json").read_text())["backend"])
+    except (OSError, ValueError, KeyError):
+        return "tensorflow"  # Keras's default
