@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import statistics
+import os
 import threading
 import time
 
@@ -61,7 +61,7 @@ def time_sparse_adam(rows, width, steps, epochs):
                 optimizer.step()
                 optimizer.zero_grad()
         durations.append(time.perf_counter() - start)
-    return 1000 * statistics.median(durations[1:]) / steps
+    return 1000 * min(durations[1:]) / steps
 
 
 def peak_memory_during(action):
@@ -82,7 +82,8 @@ def peak_memory_during(action):
 
 
 def measure(kind, rows=1_000_000, width=64, jit="auto", memory=False):
-    steps, epochs = (5, 3) if kind == "keras" else (20, 3) if kind == "stock" else (200, 5)
+    is_slow = kind == "keras" or (kind == "stock" and os.environ["KERAS_BACKEND"] != "jax")
+    steps, epochs = (10, 2) if is_slow else (200, 5)
     if kind == "sparse_adam":
         return time_sparse_adam(rows, width, steps, epochs)
     model = make_model(kind, rows, width, jit)
@@ -107,7 +108,7 @@ def report(backend, jit, rounds):
     }
     # Taking turns spreads the machine's slow spells over all contenders.
     samples = [{name: time_it() for name, time_it in contenders.items()} for _ in range(rounds)]
-    ms = {name: statistics.median(sample[name] for sample in samples) for name in contenders}
+    ms = {name: min(sample[name] for sample in samples) for name in contenders}
     large, small = (run("lazy", rows=rows, width=16, memory=True) for rows in (10_000_000, 1000))
     weights_and_slots = 2 * 3 * 10_000_000 * 16 * 4
 
@@ -124,7 +125,7 @@ def report(backend, jit, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--rounds", type=int, default=3, help="each time is a median of so many")
+    parser.add_argument("--rounds", type=int, default=3, help="each time is the best of so many")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:

@@ -82,9 +82,12 @@ def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
     ids = ids.astype(jnp.promote_types(ids.dtype, "int32"))
     in_range = (ids >= 0) & (ids < row_count)
     ids = jnp.where(in_range, ids, row_count)
-    distinct, position = jnp.unique(ids, return_inverse=True, size=size, fill_value=row_count)
-    sums = jax.ops.segment_sum(values, jnp.where(in_range, position, size), size)
-    return jnp.where(nonzero_rows(sums), distinct, row_count), sums
+    # XLA sorts bare keys several times faster than the (key, position) pairs of `jnp.unique`.
+    ordered = jnp.sort(ids, stable=False)
+    # Equal ids all land on their first place in the order, and leave the other places zero.
+    position = jnp.where(in_range, jnp.searchsorted(ordered, ids), size)
+    sums = jax.ops.segment_sum(values, position, size)
+    return jnp.where(nonzero_rows(sums), ordered, row_count), sums
 
 
 def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:

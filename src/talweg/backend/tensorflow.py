@@ -94,9 +94,21 @@ def _merge_by_sorting(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValu
     ids = tf.cast(tf.where(in_range, ids, row_count), tf.int32)
     ordered = tf.sort(ids)
     # Equal ids all land on their first place in the order, and leave the other places zero.
-    position = tf.where(in_range, tf.searchsorted(ordered, ids), size)
+    position = tf.where(in_range, _first_place(ordered, ids), size)
     sums = tf.math.unsorted_segment_sum(values, position, size)
     return tf.where(nonzero_rows(sums), ordered, row_count), sums
+
+
+def _first_place(ordered: Tensor, ids: Tensor) -> Tensor:
+    """Binary search: XLA's `tf.searchsorted` compares all pairs."""
+    size = tf.size(ids)
+
+    def narrow(place: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+        half = span // 2
+        is_beyond = tf.gather(ordered, place + half - 1) < ids
+        return tf.where(is_beyond, place + half, place), span - half
+
+    return tf.while_loop(lambda _, span: span > 1, narrow, (tf.zeros_like(ids), size))[0]
 
 
 def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
