@@ -1,57 +1,88 @@
-"""What the benchmarks share: one fresh process a measurement, and a timer for `fit`."""
+"""What the benchmarks share: contenders in processes of their own, taking turns."""
 
+import contextlib
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.metadata import version
 
 BACKENDS = ("jax", "tensorflow", "torch")
 
 
-def in_fresh_process(script, backend, **arguments):
-    """Run `script --measure JSON` on a back end, and return the JSON on its last line."""
-    environment = {**os.environ, "KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
-    command = [sys.executable, script, "--measure", json.dumps(arguments)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{backend} {arguments} failed:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+class Contender:
+    """A process that runs `script --measure JSON`, and answers each turn with one figure."""
+
+    def __init__(self, script, backend, **arguments):
+        self.label = f"{backend} {arguments}"
+        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 (lives as long as the process)
+        self.process = subprocess.Popen(
+            [sys.executable, script, "--measure", json.dumps(arguments)],
+            env={**os.environ, "KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.errors,
+            text=True,
+        )
+
+    def take_turn(self):
+        print(file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        if not answer:
+            self.errors.seek(0)
+            sys.exit(f"{self.label} failed:\n{self.errors.read()}")
+        return float(answer)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def race(contenders, rounds):
+    """Each contender's median, after a round that compiles and faults memory in.
+
+    They take turns, so that a slow spell of the machine falls on all of them alike.
+    """
+    try:
+        turns = [{k: c.take_turn() for k, c in contenders.items()} for _ in range(rounds + 1)]
+    finally:
+        for contender in contenders.values():
+            contender.close()
+    return {name: statistics.median(turn[name] for turn in turns[1:] or turns) for name in turns[0]}
+
+
+@contextlib.contextmanager
+def turn(steps):
+    """In a contender: wait for the turn, then report the milliseconds a step of the block."""
+    input()
+    start = time.perf_counter()
+    yield
+    print(1000 * (time.perf_counter() - start) / steps, flush=True)
+
+
+def fit_in_turns(model, x, y, batch_size):
+    """In a contender: one epoch of one long `fit` a turn."""
+    import keras
+
+    class Turns(keras.callbacks.Callback):
+        scope = contextlib.ExitStack()
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.scope.enter_context(turn(len(y) / batch_size))
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.scope.close()
+
+    model.fit(x, y, batch_size, epochs=10**6, shuffle=False, verbose=0, callbacks=[Turns()])
 
 
 def describe_machine():
     versions = ", ".join(f"{name} {version(name)}" for name in ("keras", "jax", "torch"))
     return f"{os.cpu_count()} cores, {platform.machine()}; {versions}"
-
-
-def milliseconds_a_step(model, x, y, batch_size, epochs):
-    """The best of `fit`'s epochs, after a first one that compiles and faults memory in.
-
-    Other work on the machine only ever adds time, so the best is the steadiest figure.
-    """
-    import keras
-
-    durations = []
-
-    class Timer(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            self.start = time.perf_counter()
-
-        def on_epoch_end(self, epoch, logs=None):
-            durations.append(time.perf_counter() - self.start)
-
-    model.fit(
-        x,
-        y,
-        batch_size=batch_size,
-        epochs=epochs + 1,
-        shuffle=False,
-        verbose=0,
-        callbacks=[Timer()],
-    )
-    return 1000 * min(durations[1:]) / (len(y) / batch_size)
 
 
 def verdict(label, value, bound, at_least=False):

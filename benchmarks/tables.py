@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import os
 import threading
-import time
 
 import numpy as np
 import psutil
-from harness import BACKENDS, describe_machine, in_fresh_process, milliseconds_a_step, verdict
+from harness import BACKENDS, Contender, describe_machine, fit_in_turns, race, turn, verdict
 
 BATCH = 4096
 GIGABYTE = 1e9
@@ -37,7 +35,7 @@ def make_model(kind, rows, width, jit):
     return model
 
 
-def time_sparse_adam(rows, width, steps, epochs):
+def run_sparse_adam(rows, width, steps):
     """The same model in a bare torch loop, with batches prepared beforehand."""
     import torch
 
@@ -51,17 +49,14 @@ def time_sparse_adam(rows, width, steps, epochs):
     (first, second), y = make_data(rows, steps)
     columns = (first.astype("int64"), second.astype("int64"), y)
     batches = list(zip(*(torch.from_numpy(c).split(BATCH) for c in columns), strict=True))
-    durations = []
-    for _ in range(epochs + 1):
-        start = time.perf_counter()
-        for *ids, target in batches:
-            vectors = torch.cat([table(i) for table, i in zip(tables, ids, strict=True)], 1)
-            torch.nn.functional.mse_loss(head(vectors), target).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        durations.append(time.perf_counter() - start)
-    return 1000 * min(durations[1:]) / steps
+    while True:
+        with turn(steps):
+            for *ids, target in batches:
+                vectors = torch.cat([table(i) for table, i in zip(tables, ids, strict=True)], 1)
+                torch.nn.functional.mse_loss(head(vectors), target).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
 
 
 def peak_memory_during(action):
@@ -81,35 +76,35 @@ def peak_memory_during(action):
     return max(samples)
 
 
-def measure(kind, rows=1_000_000, width=64, jit="auto", memory=False):
-    is_slow = kind == "keras" or (kind == "stock" and os.environ["KERAS_BACKEND"] != "jax")
-    steps, epochs = (10, 2) if is_slow else (200, 5)
+def measure(kind, rows=1_000_000, width=64, jit="auto", steps=200, memory=False):
     if kind == "sparse_adam":
-        return time_sparse_adam(rows, width, steps, epochs)
+        run_sparse_adam(rows, width, steps)
     model = make_model(kind, rows, width, jit)
     x, y = make_data(rows, steps)
     if memory:
-        return peak_memory_during(lambda: model.fit(x, y, batch_size=BATCH, verbose=0))
-    return milliseconds_a_step(model, x, y, BATCH, epochs)
+        input()
+        print(peak_memory_during(lambda: model.fit(x, y, BATCH, verbose=0)), flush=True)
+    else:
+        fit_in_turns(model, x, y, BATCH)
 
 
 def report(backend, jit, rounds):
-    def run(kind, **arguments):
-        return in_fresh_process(__file__, backend, kind=kind, jit=jit, **arguments)
+    def enter(kind, **arguments):
+        return Contender(__file__, backend, kind=kind, jit=jit, **arguments)
 
-    contenders = {
-        "Keras Adam": lambda: run("keras"),
-        "LazyAdam": lambda: run("lazy"),
-        "SparseAdam, bare torch": lambda: in_fresh_process(__file__, "torch", kind="sparse_adam"),
-        "LazyAdam, stock layer": lambda: run("stock"),
-        "tables frozen": lambda: run("frozen"),
-        "LazyAdam, 1M x 16": lambda: run("lazy", width=16),
-        "LazyAdam, 10M x 16": lambda: run("lazy", rows=10_000_000, width=16),
+    slow_steps = 2 if backend == "torch" else 10
+    wide = {
+        "Keras Adam": enter("keras", steps=slow_steps),
+        "LazyAdam": enter("lazy"),
+        "SparseAdam, bare torch": Contender(__file__, "torch", kind="sparse_adam"),
+        "LazyAdam, stock layer": enter("stock", steps=5 * slow_steps),
+        "tables frozen": enter("frozen"),
     }
-    # Taking turns spreads the machine's slow spells over all contenders.
-    samples = [{name: time_it() for name, time_it in contenders.items()} for _ in range(rounds)]
-    ms = {name: min(sample[name] for sample in samples) for name in contenders}
-    large, small = (run("lazy", rows=rows, width=16, memory=True) for rows in (10_000_000, 1000))
+    ms = race(wide, rounds)
+    narrow = {f"LazyAdam, {n}M x 16": enter("lazy", rows=n * 10**6, width=16) for n in (1, 10)}
+    ms |= race(narrow, rounds)
+    sizes = {rows: enter("lazy", rows=rows, width=16, memory=True) for rows in (10**7, 1000)}
+    large, small = race(sizes, rounds=0).values()
     weights_and_slots = 2 * 3 * 10_000_000 * 16 * 4
 
     print(f"\n{backend}, jit_compile={jit}")
@@ -125,11 +120,11 @@ def report(backend, jit, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--rounds", type=int, default=3, help="each time is the best of so many")
+    parser.add_argument("--rounds", type=int, default=9, help="each time is the median of so many")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
-        print(json.dumps(measure(**arguments.measure)))
+        measure(**arguments.measure)
         return
     print(describe_machine())
     for backend in arguments.backends:

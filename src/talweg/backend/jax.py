@@ -41,6 +41,10 @@ def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return value.astype(other.dtype)
 
 
+def lerp(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    return start + (end - start) * share
+
+
 def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     return jnp.sum(x, axes, keepdims=axes is not None)
 
@@ -88,6 +92,10 @@ def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
     position = jnp.where(in_range, jnp.searchsorted(ordered, ids), size)
     sums = jax.ops.segment_sum(values, position, size)
     return jnp.where(nonzero_rows(sums), ordered, row_count), sums
+
+
+def touched_parts(gradient: Tensor) -> IdsAndValues | None:
+    return None
 
 
 def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:

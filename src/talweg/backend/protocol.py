@@ -39,6 +39,9 @@ class Backend(Protocol):
     def cast_like(self, value: Tensor, other: Tensor) -> Tensor:
         """Give a tensor the dtype of another."""
 
+    def lerp(self, start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+        """`start + (end - start) * share`, in one pass where the framework can."""
+
     def total(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
         """Sum everything to a scalar, or over `axes`, which are kept with length 1."""
 
@@ -66,6 +69,9 @@ class Backend(Protocol):
         Where shapes must be static, a dropped row stays as padding: id `row_count`, values 0.
         The functions below accept such ids, and never write them.
         """
+
+    def touched_parts(self, gradient: Tensor) -> IdsAndValues | None:
+        """A dense gradient's non-zero rows, as merged rows; None where shapes must be static."""
 
     def densify(self, ids: Tensor, values: Tensor, row_count: int) -> Tensor:
         """The dense form of merged rows."""

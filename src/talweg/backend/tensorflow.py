@@ -36,12 +36,16 @@ def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return tf.cast(value, other.dtype)
 
 
+def lerp(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    return start + (end - start) * share
+
+
 def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     return tf.reduce_sum(x, axes, keepdims=axes is not None)
 
 
 def nonzero_rows(x: Tensor) -> Tensor:
-    return tf.reduce_any(tf.not_equal(x, 0), axis=list(range(1, len(x.shape))))
+    return tf.reduce_any(tf.cast(x, tf.bool), axis=list(range(1, len(x.shape))))
 
 
 def concrete(x: Any) -> np.ndarray[Any, Any] | None:
@@ -82,7 +86,13 @@ def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
     if _tracing_for_xla():
         return _merge_by_sorting(ids, values, row_count)
     distinct, position = tf.unique(ids)
-    sums = tf.math.unsorted_segment_sum(values, position, tf.size(distinct))
+    # Copying each id's first row and adding only its repeats beats a segment sum.
+    places = tf.range(tf.size(ids))
+    first = tf.math.unsorted_segment_min(places, position, tf.size(distinct))
+    repeats = tf.where(tf.not_equal(tf.gather(first, position), places))
+    sums = tf.tensor_scatter_nd_add(
+        tf.gather(values, first), tf.gather(position, repeats), tf.gather_nd(values, repeats)
+    )
     kept = tf.where(nonzero_rows(sums) & (distinct >= 0) & (distinct < row_count))[:, 0]
     return tf.gather(distinct, kept), tf.gather(sums, kept)
 
@@ -109,6 +119,13 @@ def _first_place(ordered: Tensor, ids: Tensor) -> Tensor:
         return tf.where(is_beyond, place + half, place), span - half
 
     return tf.while_loop(lambda _, span: span > 1, narrow, (tf.zeros_like(ids), size))[0]
+
+
+def touched_parts(gradient: Tensor) -> IdsAndValues | None:
+    if _tracing_for_xla():
+        return None
+    ids = tf.where(nonzero_rows(gradient))[:, 0]
+    return ids, tf.gather(gradient, ids)
 
 
 def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
@@ -154,6 +171,7 @@ def table_sized_work(table: Variable) -> str | None:
 
 _TABLE_SIZED_OPERATIONS = {
     "GatherV2": "its layer copies it for each lookup. Use `talweg.layers.SparseEmbedding`.",
+    "IsFinite": "`keras.optimizers.LossScaleOptimizer` checks its gradient densely.",
 }
 
 

@@ -20,6 +20,7 @@ sign = torch.sign
 sqrt = torch.sqrt
 zeros_like = torch.zeros_like
 reshape = torch.reshape
+lerp = torch.lerp
 maximum = torch.clamp_min
 minimum = torch.clamp_max
 where = torch.where
@@ -55,8 +56,11 @@ def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def nonzero_rows(x: Tensor) -> Tensor:
-    # Several times faster than `any`, and a sum of magnitudes is 0 only if all are.
-    return (x if x.ndim == 1 else x.abs().flatten(1).sum(1)) != 0
+    if x.ndim == 1:
+        return x != 0
+    # Faster than `any`, and without a temporary as large as `x`.
+    x = x.flatten(1)
+    return (x.amax(1) != 0) | (x.amin(1) != 0)
 
 
 def concrete(x: Any) -> np.ndarray[Any, Any] | None:
@@ -86,10 +90,22 @@ def traced_parts(gradient: Tensor) -> IdsAndValues | None:
 
 def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
     # Ids are always concrete here, so the engine has already checked their range.
-    distinct, position = torch.unique(ids.long(), return_inverse=True)
+    distinct, position = _unique(ids.long())
     sums = values.new_zeros((len(distinct), *values.shape[1:])).index_add_(0, position, values)
     touched = nonzero_rows(sums)
     return (distinct, sums) if touched.all() else (distinct[touched], sums[touched])
+
+
+def _unique(ids: Tensor) -> tuple[Tensor, Tensor]:
+    # NumPy's vectorized sort takes half the time of torch's.
+    unique = np.unique if ids.is_cpu else torch.unique
+    distinct, position = unique(ids, return_inverse=True)
+    return torch.as_tensor(distinct), torch.as_tensor(position)
+
+
+def touched_parts(gradient: Tensor) -> IdsAndValues | None:
+    ids = nonzero_rows(gradient).nonzero()[:, 0]
+    return ids, gradient.index_select(0, ids)
 
 
 def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
@@ -102,10 +118,20 @@ def read_rows(variable: Variable, ids: Tensor) -> Tensor:
 
 def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
     table = read(variable)
-    if current_stateless_scope() is None:
-        table.index_copy_(0, ids, values.to(table.dtype))
+    values = values.to(table.dtype)
+    if current_stateless_scope() is not None:
+        variable.assign(table.index_copy(0, ids, values))
+    elif _has_wide_rows(table) and _has_wide_rows(values):
+        # `index_copy_` moves one element at a time, so give it the widest there is.
+        table.view(torch.complex128).index_copy_(0, ids, values.view(torch.complex128))
     else:
-        variable.assign(table.index_copy(0, ids, values.to(table.dtype)))
+        table.index_copy_(0, ids, values)
+
+
+def _has_wide_rows(x: Tensor) -> bool:
+    if not (x.is_cpu and x.ndim == 2 and len(x) > 1 and x.is_contiguous()):
+        return False
+    return bool(x.shape[1] * x.itemsize % 16 == 0 and x.data_ptr() % 16 == 0)
 
 
 def table_sized_work(table: Variable) -> str | None:

@@ -31,7 +31,7 @@ def means(
         update = Update.of(
             parameter, summed if is_overwritten(parameter.variable) else summed / steps
         )
-        if update.mask is None and parameter not in in_last_batch:
+        if not parameter.is_table and parameter not in in_last_batch:
             # It may have had a gradient in an earlier micro-batch; if not, it stays as it is.
             update = update._replace(mask=native.total(native.absolute(summed)) != 0)
         updates.append(update)

@@ -32,6 +32,8 @@ class Update(NamedTuple):
     def of(cls, parameter: Parameter, gradient: Gradient) -> "Update":
         if not parameter.is_table or isinstance(gradient, TouchedRows):
             return cls(parameter, gradient, None)
+        if parts := native.touched_parts(gradient):
+            return cls(parameter, TouchedRows(*parts), None)
         touched = along_rows(native.nonzero_rows(gradient), len(parameter.variable.shape))
         return cls(parameter, gradient, touched)
 

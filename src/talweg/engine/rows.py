@@ -62,23 +62,23 @@ def flatten_rows(rows: Rows, variable: Variable) -> Rows:
     if not shape:
         raise ValueError(f"The gradient of {path!r} is row-sparse, but a scalar has no rows.")
     known_ids = native.concrete(rows.indices)
-    if known_ids is not None and known_ids.size == 0:
+    if known_ids is not None and known_ids.size == 0 and 0 in np.shape(rows.values):
         return Rows(
             native.tensor(np.zeros(0, "int32")),
             native.tensor(np.zeros((0, *shape[1:])), working_dtype(variable)),
         )
     ids, values = native.tensor(rows.indices), native.tensor(rows.values, working_dtype(variable))
     id_dtype = keras.backend.standardize_dtype(ids.dtype)
-    if "int" not in id_dtype:
-        raise ValueError(f"The row ids for {path!r} must be integers. Received: dtype={id_dtype}")
-    if known_ids is not None and (known_ids.min() < 0 or known_ids.max() >= shape[0]):
-        stray = known_ids[(known_ids < 0) | (known_ids >= shape[0])][0]
-        raise ValueError(f"The row ids for {path!r} must be in [0, {shape[0]}). Received: {stray}")
     if not _compatible(values.shape, (*ids.shape, *shape[1:])):
         raise ValueError(
             f"The gradient of {path!r} needs one row of shape {shape[1:]} for each id. Received: "
             f"indices of shape {tuple(ids.shape)}, values of shape {tuple(values.shape)}"
         )
+    if "int" not in id_dtype:
+        raise ValueError(f"The row ids for {path!r} must be integers. Received: dtype={id_dtype}")
+    if known_ids is not None and (known_ids.min() < 0 or known_ids.max() >= shape[0]):
+        stray = known_ids[(known_ids < 0) | (known_ids >= shape[0])][0]
+        raise ValueError(f"The row ids for {path!r} must be in [0, {shape[0]}). Received: {stray}")
     return Rows(native.reshape(ids, (-1,)), native.reshape(values, (-1, *shape[1:])))
 
 

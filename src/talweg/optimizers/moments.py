@@ -2,13 +2,13 @@
 
 from typing import ClassVar, Unpack
 
-from talweg.backend import Tensor
+from talweg.backend import Tensor, native
 from talweg.engine import Options, RuleOptimizer, State, checks
 from talweg.engine.options import LearningRate
 
 
 def moving_average(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
-    return average + (value - average) * (1 - beta)
+    return native.lerp(average, value, 1 - beta)
 
 
 def updated_moments(state: State, gradient: Tensor, beta_1: Tensor, beta_2: Tensor) -> State:

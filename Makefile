@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BACKEND ?= jax
+JOBS ?= 2
+BIN := .venv/bin
+BACKENDS := torch tensorflow jax
+
+.PHONY: demo test lint bench check-install $(BACKENDS:%=test-%)
+
+demo: .venv/.demo-$(BACKEND)
+	KERAS_BACKEND=$(BACKEND) $(BIN)/python examples/movielens.py
+
+test: lint check-install
+	$(MAKE) --jobs=$(JOBS) --keep-going $(BACKENDS:%=test-%)
+
+# Each back end's report is printed whole, once it has finished.
+$(BACKENDS:%=test-%): test-%: .venv/.dev
+	@KERAS_BACKEND=$* OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider > .venv/$*.log 2>&1; \
+	status=$$?; echo "== $*"; cat .venv/$*.log; exit $$status
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check-install: .venv/.dev
+	$(BIN)/python tests/check_install.py
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/tables.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo-%: pyproject.toml requirements/%.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r requirements/$*.txt -e ".[examples]"
+	touch $@
+
+.venv/.dev: pyproject.toml $(BACKENDS:%=requirements/%.txt) | $(BIN)/python
+	$(BIN)/python -m pip install -q $(BACKENDS:%=-r requirements/%.txt) -e ".[dev,examples]"
+	touch $@

@@ -1,0 +1,151 @@
+"""The same numbers as Keras and as NumPy, on every path."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import talweg
+from support.arrays import (
+    BACKEND,
+    assert_close,
+    assert_identical,
+    compiled_apply,
+    dense,
+    snapshot,
+    tensor,
+    variable,
+)
+from support.catalogue import ALL, EXPORTED, RULES, each
+from support.numpy_rules import MaskedDenseModel
+from support.streams import gradients, initial_variables, run
+
+KERAS_NAMES = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop")
+KERAS_TWINS = {name: make for name, make in RULES.items() if name.split("-")[0] in KERAS_NAMES}
+ROW_COST_OPTIONS = [
+    {},
+    {"weight_decay": 0.25, "clipvalue": 0.5},
+    {"clipnorm": 0.75, "loss_scale_factor": 4.0},
+    {"global_clipnorm": 1.0},
+]
+KERAS_OPTIONS = [
+    *ROW_COST_OPTIONS,
+    {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 3},
+    {"gradient_accumulation_steps": 3, "clipnorm": 0.5, "weight_decay": 0.25},
+    {"learning_rate": keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)},
+]
+
+
+def test_the_catalogue_has_every_exported_optimizer():
+    assert {name.split("-")[0] for name in ALL} >= set(EXPORTED)
+
+
+@pytest.mark.parametrize("name", KERAS_NAMES)
+def test_keras_arguments_and_defaults(name):
+    theirs = getattr(keras.optimizers, name)
+    assert EXPORTED[name](name="x").get_config() == theirs(name="x").get_config() | {"lazy": False}
+    positional = list(inspect.signature(EXPORTED[name].__init__).parameters)[:-1]
+    assert positional == list(inspect.signature(theirs.__init__).parameters)[: len(positional)]
+
+
+@pytest.mark.parametrize("options", KERAS_OPTIONS, ids="+".join)
+@each(KERAS_TWINS)
+def test_dense_numbers_and_state_are_those_of_keras(make, options):
+    ours = make(**options)
+    theirs = getattr(keras.optimizers, make.func.__name__)(**make.keywords | options)
+    assert_close(run(ours, "dense"), run(theirs, "dense"), atol=1e-5)
+    if "use_ema" not in options and BACKEND != "torch":  # there Keras's SGD flips its sign
+        assert_close(ours.variables, theirs.variables, atol=1e-5)
+
+
+# Five ids a step, so that shapes stay the same; quarters, so that repeated ids can cancel.
+row_gradients = st.tuples(
+    st.lists(st.integers(0, 5), min_size=5, max_size=5),
+    st.lists(st.sampled_from([-1.75, -0.5, 0.0, 0.5, 1.25]), min_size=5, max_size=5),
+)
+
+
+@each(RULES)
+@given(
+    steps=st.lists(row_gradients, min_size=2, max_size=5), options=st.sampled_from(ROW_COST_OPTIONS)
+)
+def test_lazy_equals_a_masked_dense_model(make, steps, options):
+    optimizer, variables = make(lazy=True, **options), initial_variables()
+    model = MaskedDenseModel(optimizer, snapshot(variables))
+    for ids, scales in steps:
+        values = np.outer(scales, [1.0, 0.0, -0.5])
+        bias = np.array(scales[:3]) + 0.125
+        optimizer.apply([talweg.Rows(np.array(ids), tensor(values)), tensor(bias)], variables)
+        model.apply([dense(ids, values, 6), bias])
+    assert_close(variables, model.weights, atol=1e-5)
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+@each(ALL)
+def test_sparse_equals_dense(make, lazy):
+    expected = run(make(lazy=lazy, global_clipnorm=1.0), form="dense")
+    for form in ("rows", "native"):
+        assert_close(run(make(lazy=lazy, global_clipnorm=1.0), form=form), expected)
+
+
+@pytest.mark.parametrize("form", ["rows", "dense"])
+@each(RULES)
+def test_an_untouched_row_keeps_its_weight_and_state_bit_for_bit(make, form):
+    optimizer, variables = make(lazy=True, weight_decay=0.5), initial_variables()
+    for number, step in enumerate(gradients(form=form, steps=6), start=1):
+        optimizer.apply(step, variables)
+        row_shaped = [v for v in variables + optimizer.variables if len(v.shape) == 2]
+        if number == 2:  # the last step that touches row 4
+            before = snapshot(row_shaped)
+    after = snapshot(row_shaped)
+    assert_identical([x[4:] for x in after], [x[4:] for x in before])
+    assert np.all(after[0][:4] != before[0][:4])
+
+
+@each(ALL)
+def test_compiled_equals_eager_and_is_traced_once(make):
+    variables = initial_variables()
+    apply = compiled_apply(make(lazy=True, clipnorm=1.0), variables)
+    distinct_counts = set()
+    for step in gradients(steps=7):
+        ids = step[0].indices
+        distinct_counts.add(len(set(ids)))
+        # The recorded steps differ in length: pad them with zero rows.
+        values = np.pad(keras.ops.convert_to_numpy(step[0].values), ((0, 8 - len(ids)), (0, 0)))
+        apply([talweg.Rows(tensor(np.resize(ids, 8), "int32"), tensor(values)), step[1]])
+    assert len(distinct_counts) > 1
+    assert len(apply.traces) == 1
+    assert_close(variables, run(make(lazy=True, clipnorm=1.0)))
+
+
+@pytest.mark.parametrize(("dtype", "spacing"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+@pytest.mark.parametrize("form", ["rows", "dense"])
+@each(RULES)
+def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacing):
+    # The square of this gradient is 0 in float16.
+    values = np.full((1, 3), 2.0**-14), np.ones((1, 3))
+    half, single = variable(np.ones((3, 3)), dtype=dtype), variable(np.ones((3, 3)))
+    for table in (half, single):
+        rows = np.concatenate(values)
+        gradient = tensor(dense([0, 1], rows, 3), table.dtype)
+        if form == "rows":
+            gradient = talweg.Rows([0, 1], tensor(rows, table.dtype))
+        optimizer = make(lazy=True)
+        optimizer.apply([gradient], [table])
+        assert {v.dtype for v in optimizer.variables if len(v.shape)} <= {"float32"}
+    assert keras.backend.standardize_dtype(half.value.dtype) == dtype
+    assert_close([half], [single], atol=spacing / 2, rtol=0)
+    assert snapshot([half])[0][1, 0] < 1
+
+
+@pytest.mark.usefixtures("float64")
+@each(RULES)
+def test_float64_weights_keep_double_precision(make):
+    optimizer = make(lazy=True, weight_decay=0.1, global_clipnorm=1.1)
+    model = MaskedDenseModel(optimizer, snapshot(initial_variables("float64")))
+    for step in gradients(form="dense", dtype="float64", steps=7):
+        model.apply(snapshot(step))
+    assert_close(run(optimizer, dtype="float64"), model.weights, atol=1e-12, rtol=0)

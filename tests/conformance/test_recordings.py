@@ -1,0 +1,76 @@
+"""Trajectories recorded from the libraries that talweg replaces."""
+
+import json
+import math
+
+import keras
+import numpy as np
+import pytest
+
+from support.arrays import tensor, to_numpy
+from support.streams import REFERENCE, gradients, initial_variables
+from talweg import optimizers
+
+RENAMED = {"lr": "learning_rate", "beta1": "beta_1", "beta2": "beta_2"}
+
+
+def sign_optimizer(cls):
+    def make(case, sign_decay, logbase=None, **arguments):
+        if logbase is not None:
+            arguments["alpha"] = math.exp(logbase)
+        if isinstance(sign_decay, list):
+            values = tensor(sign_decay, keras.config.floatx())
+            arguments["sign_decay"] = lambda updates: values[updates]
+        return cls(**arguments)
+
+    return make
+
+
+def lazy(cls):
+    return lambda case, **arguments: cls(lazy="table", **arguments)
+
+
+def nadam(case, **arguments):
+    if case["gradients"] == "dense":
+        arguments["schedule_decay"] = None
+    return optimizers.LazyNadam(lazy="table", **arguments)
+
+
+FAMILIES = {
+    "mamgd": lambda case, **arguments: optimizers.MAMGD(**arguments),
+    "tf1_lazyamsgrad": lazy(optimizers.LazyAMSGrad),
+    "tf1_lazynadam": nadam,
+    "tf_addsign": sign_optimizer(optimizers.AddSign),
+    "tf_powersign": sign_optimizer(optimizers.PowerSign),
+    "tfa_lazyadam": lazy(optimizers.LazyAdam),
+}
+CASES = [(family, path) for family in FAMILIES for path in sorted(REFERENCE.glob(f"{family}_*"))]
+
+
+def test_every_family_has_recordings():
+    assert {family for family, _ in CASES} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("family", "path"), CASES, ids=[path.stem for _, path in CASES])
+def test_recording(family, path, dtype, request):
+    if dtype == "float64":
+        request.getfixturevalue("float64")
+    case = json.loads(path.read_text())
+    arguments = {RENAMED.get(name, name): value for name, value in case["kwargs"].items()}
+    optimizer = FAMILIES[family](case, **arguments)
+    variables = initial_variables(dtype, table="table")
+    tolerance = case["atol"] + (1e-5 if dtype == "float32" else 0)
+
+    def check(values, recorded):
+        actual = dict(zip(("table", "bias"), values, strict=True))
+        for name, expected in recorded.items():
+            np.testing.assert_allclose(to_numpy(actual[name]), expected, rtol=0, atol=tolerance)
+
+    checked = 0
+    for number, step in enumerate(gradients(case["gradients"], dtype=dtype), start=1):
+        optimizer.apply(step, variables)
+        if str(number) in case["weights"]:
+            check(variables, case["weights"][str(number)])
+            checked += 1
+    assert checked == len(case["weights"]) > 0

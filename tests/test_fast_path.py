@@ -1,0 +1,150 @@
+"""Where the fast path is taken, where it is not, and that both give the same numbers."""
+
+import keras
+import numpy as np
+import pytest
+
+from support.arrays import BACKEND, assert_close, snapshot
+from support.models import Fixed, data, fit, small_model
+from talweg import SlowPathWarning
+from talweg.layers import SparseEmbedding
+from talweg.optimizers import LazyAdam
+
+LARGE = 125_000
+COMPILATIONS = [False, True] if BACKEND != "jax" else [True]
+
+
+class Spy(LazyAdam):
+    """Notes whether its rule ever saw a whole table."""
+
+    saw_whole_table = False
+
+    def rule(self, gradient, weight, state, step):
+        self.saw_whole_table |= weight.shape[0] == LARGE
+        return super().rule(gradient, weight, state, step)
+
+
+class Twice(keras.Model):
+    """Looks up ids of rank 3 and of rank 1, and perhaps uses the table in another way."""
+
+    def __init__(self, layer, tied=False, **arguments):
+        super().__init__()
+        self.table = layer(LARGE, 4, embeddings_initializer=Fixed(), **arguments)
+        self.tied = tied
+
+    def call(self, ids):
+        vectors = keras.ops.sum(self.table(ids[:, None, :]), (1, 2)) * self.table(ids[:, 0])
+        if self.tied:
+            vectors = keras.ops.matmul(vectors, keras.ops.transpose(self.table.embeddings[32:36]))
+        return keras.ops.sum(vectors, 1, keepdims=True)
+
+
+def train_twice(optimizer, layer=SparseEmbedding, jit_compile="auto", **arguments):
+    model = Twice(layer, **arguments)
+    model.compile(optimizer, "mse", jit_compile=jit_compile)
+    return fit(model, size=10)  # the last batch is short
+
+
+def by_dense_gradients(**arguments):
+    """The reference: the stock layer, with its gradient made dense before talweg sees it."""
+
+    class Densifying(LazyAdam):
+        def apply(self, grads, trainable_variables=None):
+            if BACKEND == "tensorflow":
+                import tensorflow as tf
+
+                grads = [tf.convert_to_tensor(g) for g in grads]
+            super().apply([g * 1.0 for g in grads], trainable_variables)
+
+    with pytest.warns(SlowPathWarning):
+        return train_twice(Densifying(0.1), keras.layers.Embedding, **arguments)
+
+
+@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.parametrize("jit_compile", COMPILATIONS)
+def test_a_layer_called_twice_stays_on_the_fast_path(jit_compile):
+    optimizer = Spy(0.1)
+    assert_close(train_twice(optimizer, jit_compile=jit_compile), by_dense_gradients())
+    assert not optimizer.saw_whole_table
+
+
+@pytest.mark.backend("torch")
+def test_with_the_real_torch_compiler():
+    import torch
+
+    torch.compiler.reset()
+    optimizer = Spy(0.1)
+    compiled = fit(small_model(optimizer, rows=LARGE, jit_compile=True))
+    assert_close(compiled, fit(small_model(LazyAdam(0.1), rows=LARGE)))
+    assert not optimizer.saw_whole_table
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"clipnorm": 1.0, "weight_decay": 0.1}, {"global_clipnorm": 1.0, "loss_scale_factor": 8.0}],
+    ids="+".join,
+)
+def test_options_that_keep_the_fast_path(options):
+    optimizer = Spy(**options)
+    fit(small_model(optimizer, rows=LARGE, steps_per_execution=2))
+    assert not optimizer.saw_whole_table
+
+
+@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.parametrize("jit_compile", COMPILATIONS)
+@pytest.mark.parametrize("use", [{"tied": True}, {"embeddings_regularizer": "l2"}], ids="".join)
+def test_other_uses_of_a_table_lose_no_gradient(use, jit_compile):
+    with pytest.warns(SlowPathWarning, match="gradient is dense.*tied weights") as warnings:
+        weights = train_twice(LazyAdam(0.1), jit_compile=jit_compile, **use)
+    assert sum(w.category is SlowPathWarning for w in warnings) == 1
+    assert_close(weights, by_dense_gradients(**use), atol=1e-5)
+    # No batch looks these rows up.
+    assert np.all(weights[0][32:36] != snapshot([Fixed()((36, 4))])[0][32:])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"use_ema": True}, "use_ema"), ({"gradient_accumulation_steps": 2}, "accumulated")],
+)
+def test_table_sized_options_warn(options, cause):
+    with pytest.warns(SlowPathWarning, match=f"all of its 125,000 rows.*{cause}"):
+        fit(small_model(LazyAdam(**options), rows=LARGE))
+
+
+def test_a_constraint_warns():
+    with pytest.warns(SlowPathWarning, match="constraint"):
+        train_twice(LazyAdam(), embeddings_constraint="non_neg")
+
+
+@pytest.mark.backend("tensorflow", "torch")
+def test_the_stock_layer_warns_and_names_ours():
+    with pytest.warns(SlowPathWarning, match="SparseEmbedding"):
+        fit(small_model(LazyAdam(), keras.layers.Embedding, LARGE))
+
+
+def test_the_loss_scale_optimizer_of_keras_warns():
+    with pytest.warns(SlowPathWarning, match="LossScaleOptimizer"):
+        fit(small_model(keras.optimizers.LossScaleOptimizer(LazyAdam()), rows=LARGE))
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("layer", [SparseEmbedding, keras.layers.Embedding])
+def test_xla_keeps_no_table_sized_temporary(layer):
+    import jax
+
+    model = small_model(LazyAdam(global_clipnorm=1.0, weight_decay=0.1), layer, LARGE)
+    fit(model)
+    groups = (model.trainable_variables, [], model.optimizer.variables, model.metrics_variables)
+    state = tuple([v.value for v in group] for group in groups)
+    step = jax.jit(model.train_step, donate_argnums=0).lower(state, data(4)).compile()
+    assert step.memory_analysis().temp_size_in_bytes < LARGE  # under a byte a row
+
+
+@pytest.mark.backend("torch")
+def test_a_torch_loop_gets_sparse_gradients_only_after_scale_loss():
+    model = small_model(LazyAdam())
+    model.optimizer.build(model.trainable_variables)
+    for scale, is_sparse in [(model.optimizer.scale_loss, True), (lambda loss: loss, False)]:
+        model.zero_grad()
+        scale(model(data()[0]).sum()).backward()
+        assert model.trainable_variables[0].value.grad.is_sparse == is_sparse

@@ -1,0 +1,34 @@
+"""Any one back end is enough."""
+
+import os
+import subprocess
+import sys
+
+from support.arrays import BACKEND
+
+# None in `sys.modules` is how Python marks a module as absent.
+PROGRAM = """
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+import talweg, keras, numpy as np
+model = keras.Sequential([talweg.layers.SparseEmbedding(3, 1, embeddings_initializer="ones")])
+model.compile(talweg.optimizers.LazyAdam(0.25), "mse")
+model.fit(np.array([1]), np.zeros((1, 1)), verbose=0)
+print(keras.backend.backend(), *model.get_weights()[0].ravel().round(3))
+"""
+
+
+def run_without(absent, home):
+    environment = {**os.environ, "KERAS_HOME": str(home)}
+    environment.pop("KERAS_BACKEND", None)
+    command = [sys.executable, "-c", PROGRAM.format(absent=absent)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_trains_with_only_this_back_end_and_no_setting(tmp_path):
+    result = run_without({"jax", "tensorflow", "torch"} - {BACKEND}, tmp_path)
+    assert result.stdout.split() == [BACKEND, "1.0", "0.75", "1.0"], result.stderr
+
+
+def test_without_a_back_end_the_error_names_the_extras(tmp_path):
+    assert "extras `jax`" in run_without({"jax", "tensorflow", "torch"}, tmp_path).stderr

@@ -1,0 +1,79 @@
+"""Every private attribute that talweg needs, by name. A failure here means that one has moved."""
+
+import re
+from pathlib import Path
+
+import keras
+import pytest
+
+import talweg
+from support.arrays import native_sparse, variable
+
+SOURCE = Path(talweg.__file__).parent
+OPTIMIZER_HOOKS = {
+    "_accumulated_gradients",
+    "_iterations",
+    "_learning_rate",
+    "_model_variables_moving_average",
+    "_trainable_variables",
+    "_trainable_variables_indices",
+    "_var_key",
+}
+
+
+@pytest.mark.parametrize("name", sorted(OPTIMIZER_HOOKS))
+def test_keras_optimizer(name):
+    optimizer = keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2)
+    optimizer.build([variable([1.0])])
+    assert hasattr(optimizer, name)
+
+
+def test_keras_variable_layout():
+    assert variable([1.0])._layout is None
+
+
+def test_keras_scopes_know_the_scope_around_them():
+    with keras.StatelessScope() as outer, keras.StatelessScope() as inner:
+        assert inner.original_scope is outer
+        assert inner.state_mapping == {}
+
+
+@pytest.mark.backend("jax")
+def test_jax_tracer():
+    import jax
+
+    def inspect(x):
+        y = x + x
+        assert y.parent.in_tracers[0] is x
+        assert y.parent.outvars == [y.val]
+
+    jax.make_jaxpr(inspect)(1.0)
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("xla", [False, True])
+def test_tensorflow_xla_context(xla):
+    import tensorflow as tf
+
+    probe = tf.function(
+        lambda: tf.__internal__.get_enclosing_xla_context() is not None,
+        jit_compile=xla,
+        autograph=False,
+    )
+    assert bool(probe()) == xla
+
+
+@pytest.mark.backend("torch")
+def test_torch_unmerged_parts():
+    gradient = native_sparse([1, 1], [[1.0], [2.0]], 3)
+    assert gradient._indices().tolist() == [[1, 1]]
+    assert gradient._values().tolist() == [[1.0], [2.0]]
+
+
+def test_hooks_and_frameworks_stay_in_their_places():
+    hook = re.compile(rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_layout)\b")
+    framework = re.compile(r"^\s*(import|from) (jax|tensorflow|torch)\b", re.MULTILINE)
+    for path in SOURCE.rglob("*.py"):
+        text = path.read_text()
+        assert path.name == "keras_private.py" or not hook.search(text), path
+        assert path.parent.name == "backend" or not framework.search(text), path
