@@ -40,6 +40,10 @@ def float64():
     keras.config.set_floatx("float64")
     yield
     keras.config.set_floatx("float32")
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_explicit_x64_dtypes", "warn")  # Keras only ever turns it on
     keras.config.set_x64_mode(mode)
 
 

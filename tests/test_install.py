@@ -6,10 +6,10 @@ import sys
 
 from support.arrays import BACKEND
 
-# None in `sys.modules` is how Python marks a module as absent.
 PROGRAM = """
-import sys
-sys.modules.update(dict.fromkeys({absent}))
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in {absent} else find(name, *rest)
 import talweg, keras, numpy as np
 model = keras.Sequential([talweg.layers.SparseEmbedding(3, 1, embeddings_initializer="ones")])
 model.compile(talweg.optimizers.LazyAdam(0.25), "mse")

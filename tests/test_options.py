@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import talweg
-from support.arrays import assert_close, assert_identical, snapshot, tensor, variable
+from support.arrays import assert_close, assert_identical, compiled_apply, snapshot, tensor, variable
 from support.catalogue import RULES, each
 from support.models import fit, small_model
 from support.streams import gradients, initial_variables, run
@@ -115,8 +115,9 @@ def test_inside_the_loss_scale_optimizer_of_keras(jit_compile):
 def test_a_step_that_loss_scaling_skips_does_not_count():
     optimizer = keras.optimizers.LossScaleOptimizer(LazyAdam(halving()))
     table = variable([[1.0]])
-    optimizer.apply([tensor([[np.inf]])], [table])
-    optimizer.apply([tensor([[1e4]])], [table])
+    apply = compiled_apply(optimizer, [table], xla=False)
+    apply([tensor([[np.inf]])])
+    apply([tensor([[1e4]])])
     assert_close([table, optimizer.iterations], [[[0.9]], 1])
 
 

@@ -126,19 +126,19 @@ def test_compiled_equals_eager_and_is_traced_once(make):
 @each(RULES)
 def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacing):
     # The square of this gradient is 0 in float16.
-    values = np.full((1, 3), 2.0**-14), np.ones((1, 3))
-    half, single = variable(np.ones((3, 3)), dtype=dtype), variable(np.ones((3, 3)))
+    rows = np.array([[2.0**-14] * 3, [1.0] * 3])
+    start = np.full((3, 3), 0.125)
+    half, single = variable(start, dtype=dtype), variable(start)
     for table in (half, single):
-        rows = np.concatenate(values)
         gradient = tensor(dense([0, 1], rows, 3), table.dtype)
         if form == "rows":
             gradient = talweg.Rows([0, 1], tensor(rows, table.dtype))
-        optimizer = make(lazy=True)
+        optimizer = make(learning_rate=0.25, lazy=True)
         optimizer.apply([gradient], [table])
         assert {v.dtype for v in optimizer.variables if len(v.shape)} <= {"float32"}
     assert keras.backend.standardize_dtype(half.value.dtype) == dtype
-    assert_close([half], [single], atol=spacing / 2, rtol=0)
-    assert snapshot([half])[0][1, 0] < 1
+    assert_close([half], [single], atol=0, rtol=spacing / 2)
+    assert snapshot([half])[0][1, 0] < 0.125
 
 
 @pytest.mark.usefixtures("float64")

@@ -1,7 +1,7 @@
 """The JAX back end; see `protocol.Backend`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from talweg.backend.jax_trace import scattered_parts
-from talweg.backend.protocol import Function, IdsAndValues, Tensor, Variable
+from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 
 absolute = jnp.abs
@@ -29,11 +29,13 @@ where = jnp.where
 DENSE_GRADIENT_CURE = (
     "Use the table for lookups only (no regularizer, no tied weights, not inside `scan`), and "
     "compute and apply the gradient in one jitted function (`jit_compile=True`). "
-    "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, hides the rows too."
+    + KERAS_LOSS_SCALER_CURE
 )
 
 
 def tensor(value: Any, dtype: str | None = None) -> Tensor:
+    if isinstance(value, float):
+        value = np.asarray(value, dtype or "float32")
     return keras.ops.convert_to_tensor(value, dtype, sparse=False)
 
 
@@ -150,6 +152,12 @@ def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -
 
 def as_update(function: Function) -> Function:
     return function
+
+
+def constants_in(dtype: str) -> AbstractContextManager[Any]:
+    # Under Keras's "explicit_x64", JAX would round them to float32.
+    scope: AbstractContextManager[Any] = jax.enable_x64() if dtype == "float64" else nullcontext()
+    return scope
 
 
 def eagerly() -> AbstractContextManager[Any]:

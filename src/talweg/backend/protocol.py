@@ -11,6 +11,11 @@ Variable: TypeAlias = Any
 IdsAndValues: TypeAlias = tuple[Tensor, Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+KERAS_LOSS_SCALER_CURE = (
+    "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, makes gradients dense: "
+    "compile with `auto_scale_loss=False` and set `loss_scale_factor`."
+)
+
 
 class Backend(Protocol):
     """Implemented by the modules `jax`, `tensorflow` and `torch`."""
@@ -101,6 +106,9 @@ class Backend(Protocol):
 
     def as_update(self, function: Function) -> Function:
         """Keep a function out of autograd, and out of compilers that rewrite Python code."""
+
+    def constants_in(self, dtype: str) -> AbstractContextManager[Any]:
+        """A scope in which Python numbers meet tensors of this dtype at its full precision."""
 
     def eagerly(self) -> AbstractContextManager[Any]:
         """A scope that runs at once, also while a step is being traced."""

@@ -1,14 +1,14 @@
 """The TensorFlow back end; see `protocol.Backend`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from talweg.backend.protocol import Function, IdsAndValues, Tensor, Variable
+from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
 
 absolute = tf.abs
 exp = tf.exp
@@ -156,23 +156,19 @@ def expect_rows(tables: Sequence[Variable]) -> None:
 
 
 def table_sized_work(table: Variable) -> str | None:
-    if tf.executing_eagerly() or _tracing_for_xla():
-        return None
-    graph = tf.compat.v1.get_default_graph()
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while graph is not None:
         for operation in graph.get_operations():
-            cure = _TABLE_SIZED_OPERATIONS.get(operation.type)
-            tensors = (*operation.inputs, *operation.outputs) if cure else ()
-            if any(t.shape.is_fully_defined() and t.shape == table.shape for t in tensors):
-                return cure
+            if _copies(operation, table) and not _tracing_for_xla():
+                return "its layer copies it for each lookup. Use `talweg.layers.SparseEmbedding`."
+            if operation.type == "TensorScatterUpdate" and operation.inputs[2].op.type == "IsFinite":
+                return KERAS_LOSS_SCALER_CURE
         graph = getattr(graph, "outer_graph", None)
     return None
 
 
-_TABLE_SIZED_OPERATIONS = {
-    "GatherV2": "its layer copies it for each lookup. Use `talweg.layers.SparseEmbedding`.",
-    "IsFinite": "`keras.optimizers.LossScaleOptimizer` checks its gradient densely.",
-}
+def _copies(operation: Any, table: Variable) -> bool:
+    return operation.type == "GatherV2" and bool(operation.inputs[0].shape == table.shape)
 
 
 def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
@@ -194,6 +190,10 @@ def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -
 
 def as_update(function: Function) -> Function:
     return cast(Function, tf.autograph.experimental.do_not_convert(function))
+
+
+def constants_in(dtype: str) -> AbstractContextManager[Any]:
+    return nullcontext()
 
 
 def eagerly() -> AbstractContextManager[Any]:

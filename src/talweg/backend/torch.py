@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from talweg.backend import torch_lookup
-from talweg.backend.protocol import Function, IdsAndValues, Tensor, Variable
+from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 
 absolute = torch.abs
@@ -31,7 +31,7 @@ expect_rows = torch_lookup.expect_rows
 DENSE_GRADIENT_CURE = (
     "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights). "
     "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. "
-    "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, hides the rows too."
+    + KERAS_LOSS_SCALER_CURE
 )
 
 
@@ -149,6 +149,10 @@ def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -
 
 def as_update(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(torch.no_grad()(function)))
+
+
+def constants_in(dtype: str) -> AbstractContextManager[Any]:
+    return nullcontext()
 
 
 def eagerly() -> AbstractContextManager[Any]:

@@ -35,6 +35,7 @@ class _Lookup(torch.autograd.Function):
         return torch.nn.functional.embedding(ids, weight)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         ids = context.saved_tensors[0].reshape(-1)
         rows = upstream.reshape(len(ids), context.shape[1])

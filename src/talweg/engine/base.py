@@ -1,7 +1,7 @@
 """What all of talweg's optimizers share: taking gradients in, and saving state."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -11,7 +11,7 @@ from talweg.backend import Tensor, Variable, native
 from talweg.engine import keras_private
 from talweg.engine.notices import Notices
 from talweg.engine.rows import Rows, TouchedRows, flatten_rows
-from talweg.engine.variables import path_of, working_dtype
+from talweg.engine.variables import path_of, widest_dtype, working_dtype
 
 Pairs: TypeAlias = list[tuple[Any, Variable]]
 
@@ -51,7 +51,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
 
     def add_slot(self, variable: Variable, name: str, initial: float = 0.0) -> Variable:
         """Add state shaped and placed like `variable`, in its working dtype."""
-        initializer = keras.initializers.Constant(initial) if initial else "zeros"
+        initializer = _filled_with(initial) if initial else "zeros"
         if keras.backend.standardize_dtype(variable.dtype) == working_dtype(variable):
             return super().add_variable_from_reference(variable, name, initializer)
         return self.add_variable(
@@ -78,10 +78,11 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         variables = self._variables_for(grads, trainable_variables)
         pairs = _without_missing(list(zip(grads, variables, strict=True)))
         present = [variable for _, variable in pairs]
-        native.across_replicas(
-            lambda sums: self.apply_pairs(list(zip(sums, present, strict=True))),
-            [flatten_rows(g, v) if _is_raw_rows(g) else g for g, v in pairs],
-        )
+        with native.constants_in(widest_dtype(present)):
+            native.across_replicas(
+                lambda sums: self.apply_pairs(list(zip(sums, present, strict=True))),
+                [flatten_rows(g, v) if _is_raw_rows(g) else g for g, v in pairs],
+            )
 
     def _variables_for(
         self, grads: Sequence[Any], variables: Iterable[Variable] | None
@@ -141,6 +142,11 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
             return
         for variable, value in zip(variables, saved, strict=False):
             variable.assign(np.asarray(value))
+
+
+def _filled_with(value: float) -> Callable[..., Tensor]:
+    """Keras's `Constant` would take a float64 value through float32."""
+    return lambda shape, dtype: keras.ops.full(shape, native.tensor(value, dtype), dtype)
 
 
 def _first_difference(saved_shapes: list[tuple[int, ...]], variables: list[Variable]) -> str:

@@ -17,7 +17,7 @@ from talweg.engine.options import LearningRate, Options, checked_learning_rate, 
 from talweg.engine.parameter import Parameter, Update
 from talweg.engine.rows import Gradient, TouchedRows, is_sparse, map_values, standardize
 from talweg.engine.step import State, Step
-from talweg.engine.variables import is_overwritten, working_dtype
+from talweg.engine.variables import is_overwritten, widest_dtype, working_dtype
 
 
 class RuleOptimizer(RowAwareOptimizer):
@@ -34,9 +34,9 @@ class RuleOptimizer(RowAwareOptimizer):
 
     def __init__(self, learning_rate: LearningRate, **options: Unpack[Options]) -> None:
         lazy = tables.checked_lazy(options.pop("lazy", self.lazy_by_default))
-        super().__init__(
-            learning_rate=checked_learning_rate(learning_rate), **checked_options(options)
-        )
+        rate = checked_learning_rate(learning_rate)
+        with native.constants_in(keras.config.floatx()):
+            super().__init__(learning_rate=rate, **checked_options(options))
         self.lazy = lazy
         self._exclusions = DecayExclusions()
         self._parameters: list[Parameter] = []
@@ -97,7 +97,7 @@ class RuleOptimizer(RowAwareOptimizer):
             Parameter(v, working_dtype(v), tables.is_table(v, self.lazy), decays=not excluded)
             for v, excluded in zip(variables, self._exclusions.resolve(variables), strict=True)
         ]
-        self._widest_dtype = max((p.dtype for p in self._parameters), default="float32")
+        self._widest_dtype = widest_dtype(variables)
         slots = self.slots()
         separate = [(name,) for name in slots if name not in self.interleaved_slots]
         for group in (self.interleaved_slots, *separate):

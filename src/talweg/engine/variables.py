@@ -1,5 +1,7 @@
 """Facts about a variable, be it Keras's or a plain `tf.Variable`."""
 
+from collections.abc import Iterable
+
 import keras
 
 from talweg.backend import Variable
@@ -16,6 +18,10 @@ def name_of(variable: Variable) -> str:
 def working_dtype(variable: Variable) -> str:
     """The dtype of its arithmetic and its state: squared gradients vanish in half precision."""
     return "float64" if keras.backend.standardize_dtype(variable.dtype) == "float64" else "float32"
+
+
+def widest_dtype(variables: Iterable[Variable]) -> str:
+    return "float64" if any(working_dtype(v) == "float64" for v in variables) else "float32"
 
 
 def is_overwritten(variable: Variable) -> bool:

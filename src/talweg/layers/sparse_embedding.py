@@ -1,5 +1,7 @@
 """An embedding layer whose training cost follows the batch."""
 
+from typing import Any
+
 import keras
 
 from talweg.backend import Tensor, native
@@ -25,6 +27,10 @@ class SparseEmbedding(keras.layers.Embedding):
         if keras.backend.standardize_dtype(inputs.dtype) not in ("int32", "int64"):
             inputs = keras.ops.cast(inputs, "int32")
         return keras.ops.cast(native.lookup(self.embeddings, inputs), self.compute_dtype)
+
+    def quantize(self, mode: str | None = None, type_check: bool = True, config: Any = None) -> Any:
+        # Keras refuses subclasses, as they may store their weights differently. This one does not.
+        return super().quantize(mode, type_check and type(self) is not SparseEmbedding, config)
 
 
 # Keras files a layer's weights under its class's `__name__`. Sharing the stock layer's makes
