@@ -86,13 +86,7 @@ def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
     if _tracing_for_xla():
         return _merge_by_sorting(ids, values, row_count)
     distinct, position = tf.unique(ids)
-    # Copying each id's first row and adding only its repeats beats a segment sum.
-    places = tf.range(tf.size(ids))
-    first = tf.math.unsorted_segment_min(places, position, tf.size(distinct))
-    repeats = tf.where(tf.not_equal(tf.gather(first, position), places))
-    sums = tf.tensor_scatter_nd_add(
-        tf.gather(values, first), tf.gather(position, repeats), tf.gather_nd(values, repeats)
-    )
+    sums = tf.math.unsorted_segment_sum(values, position, tf.size(distinct))
     kept = tf.where(nonzero_rows(sums) & (distinct >= 0) & (distinct < row_count))[:, 0]
     return tf.gather(distinct, kept), tf.gather(sums, kept)
 
