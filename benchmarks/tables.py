@@ -31,6 +31,8 @@ def make_model(kind, rows, width, jit):
     optimizer = (
         keras.optimizers.Adam() if kind in ("keras", "frozen") else talweg.optimizers.LazyAdam()
     )
+    if kind == "averaged":
+        optimizer = talweg.optimizers.MovingAverage(optimizer)
     model.compile(optimizer, "mse", jit_compile=jit)
     return model
 
@@ -96,6 +98,7 @@ def report(backend, jit, rounds):
     wide = {
         "Keras Adam": enter("keras", steps=slow_steps),
         "LazyAdam": enter("lazy"),
+        "MovingAverage(LazyAdam)": enter("averaged"),
         "SparseAdam, bare torch": Contender(__file__, "torch", kind="sparse_adam"),
         "LazyAdam, stock layer": enter("stock", steps=5 * slow_steps),
         "tables frozen": enter("frozen"),
@@ -113,6 +116,7 @@ def report(backend, jit, rounds):
     speed_up = 15 if backend == "tensorflow" and jit is True else 35
     verdict("Keras Adam / LazyAdam", ms["Keras Adam"] / ms["LazyAdam"], speed_up, at_least=True)
     verdict("LazyAdam / SparseAdam", ms["LazyAdam"] / ms["SparseAdam, bare torch"], 1.0)
+    verdict("MovingAverage / LazyAdam", ms["MovingAverage(LazyAdam)"] / ms["LazyAdam"], 1.6)
     verdict("10M rows / 1M rows", ms["LazyAdam, 10M x 16"] / ms["LazyAdam, 1M x 16"], 1.3)
     verdict("GB beyond weights and slots", (large - small - weights_and_slots) / GIGABYTE, 0.3)
 

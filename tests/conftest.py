@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import talweg  # isort: skip  (first, so that it can choose an installed back end)

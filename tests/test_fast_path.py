@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 
 from support.arrays import BACKEND, assert_close, snapshot
+from support.catalogue import wrap
 from support.models import Fixed, data, fit, small_model
 from talweg import SlowPathWarning
 from talweg.layers import SparseEmbedding
 from talweg.optimizers import LazyAdam
 
 LARGE = 125_000
+ROW_COST_WRAPPERS = "LossScaleOptimizer-SkipNonFinite-MovingAverage-Transformed-EpochClock"
 COMPILATIONS = [False, True] if BACKEND != "jax" else [True]
 
 
@@ -128,11 +130,16 @@ def test_the_loss_scale_optimizer_of_keras_warns():
 
 
 @pytest.mark.backend("jax")
-@pytest.mark.parametrize("layer", [SparseEmbedding, keras.layers.Embedding])
-def test_xla_keeps_no_table_sized_temporary(layer):
+@pytest.mark.parametrize(
+    "names", ["", "SWA", "ExponentialMovingAverage", "LossScaleOptimizer", ROW_COST_WRAPPERS]
+)
+def test_xla_keeps_no_table_sized_temporary(names):
     import jax
 
-    model = small_model(LazyAdam(global_clipnorm=1.0, weight_decay=0.1), layer, LARGE)
+    optimizer = LazyAdam(global_clipnorm=1.0, weight_decay=0.1)
+    model = small_model(
+        wrap(names, optimizer) if names else optimizer, keras.layers.Embedding, LARGE
+    )
     fit(model)
     groups = (model.trainable_variables, [], model.optimizer.variables, model.metrics_variables)
     state = tuple([v.value for v in group] for group in groups)
@@ -148,3 +155,19 @@ def test_a_torch_loop_gets_sparse_gradients_only_after_scale_loss():
         model.zero_grad()
         scale(model(data()[0]).sum()).backward()
         assert model.trainable_variables[0].value.grad.is_sparse == is_sparse
+
+
+@pytest.mark.parametrize("jit_compile", COMPILATIONS[: 1 if BACKEND == "torch" else 2])
+@pytest.mark.usefixtures("mixed_float16")
+def test_wrappers_that_keep_the_fast_path(jit_compile):
+    spy = Spy()
+    model = small_model(wrap(ROW_COST_WRAPPERS, spy), rows=LARGE, jit_compile=jit_compile)
+    fit(model, size=40)
+    assert int(spy.iterations) > 0
+    assert not spy.saw_whole_table
+
+
+@pytest.mark.parametrize("names", ["Lookahead", "LatestAverage"])
+def test_table_sized_wrappers_warn(names):
+    with pytest.warns(SlowPathWarning, match=names):
+        fit(small_model(wrap(names, LazyAdam()), rows=LARGE))

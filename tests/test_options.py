@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 
 import talweg
-from support.arrays import assert_close, assert_identical, compiled_apply, snapshot, tensor, variable
+from support.arrays import (
+    assert_close,
+    assert_identical,
+    compiled_apply,
+    snapshot,
+    tensor,
+    variable,
+)
 from support.catalogue import RULES, each
 from support.models import fit, small_model
 from support.streams import gradients, initial_variables, run
@@ -140,7 +147,9 @@ def test_the_rate_may_be_an_integer_or_a_function_and_can_be_set():
 @pytest.mark.parametrize("value", [-1, float("nan"), float("inf"), "0.5", [0.5]])
 @each(RULES)
 def test_every_hyper_parameter_is_checked(make, value):
-    for name in list(inspect.signature(make.func.__init__).parameters)[1:-1]:
+    for name in list(inspect.signature(make.func.__init__).parameters)[1:]:
+        if name in ("options", "arguments", "keywords"):
+            continue
         with pytest.raises(ValueError, match=re.escape(f"{name}={value!r}")):
             make(**{name: value})
 

@@ -18,6 +18,7 @@ OPTIMIZER_HOOKS = {
     "_trainable_variables",
     "_trainable_variables_indices",
     "_var_key",
+    "_variables",
 }
 
 
@@ -26,6 +27,11 @@ def test_keras_optimizer(name):
     optimizer = keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2)
     optimizer.build([variable([1.0])])
     assert hasattr(optimizer, name)
+
+
+def test_keras_nested_layers():
+    model = keras.Sequential([keras.layers.TimeDistributed(inner := keras.layers.Dense(1))])
+    assert inner in model._flatten_layers()
 
 
 def test_keras_variable_layout():
@@ -71,7 +77,7 @@ def test_torch_unmerged_parts():
 
 
 def test_hooks_and_frameworks_stay_in_their_places():
-    hook = re.compile(rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_layout)\b")
+    hook = re.compile(rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_layout|_flatten_layers)\b")
     framework = re.compile(r"^\s*(import|from) (jax|tensorflow|torch)\b", re.MULTILINE)
     for path in SOURCE.rglob("*.py"):
         text = path.read_text()

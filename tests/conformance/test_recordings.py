@@ -36,7 +36,17 @@ def nadam(case, **arguments):
     return optimizers.LazyNadam(lazy="table", **arguments)
 
 
+def around_sgd(cls):
+    return lambda case, optimizer, **arguments: cls(
+        optimizers.SGD(**optimizer["kwargs"]), **arguments
+    )
+
+
 FAMILIES = {
+    "garden_exponentialmovingaverage": around_sgd(optimizers.ExponentialMovingAverage),
+    "tfa_lookahead_sgd": around_sgd(optimizers.Lookahead),
+    "tfa_movingaverage": around_sgd(optimizers.MovingAverage),
+    "tfa_swa": around_sgd(optimizers.SWA),
     "mamgd": lambda case, **arguments: optimizers.MAMGD(**arguments),
     "tf1_lazyamsgrad": lazy(optimizers.LazyAMSGrad),
     "tf1_lazynadam": nadam,
@@ -73,4 +83,7 @@ def test_recording(family, path, dtype, request):
         if str(number) in case["weights"]:
             check(variables, case["weights"][str(number)])
             checked += 1
+        # Addons' SWA has zeros before its first snapshot, where ours has the current weights.
+        if str(number) in case.get("averages", ()) and number > arguments.get("start_averaging", 0):
+            check(optimizer.averages(), case["averages"][str(number)])
     assert checked == len(case["weights"]) > 0

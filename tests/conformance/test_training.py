@@ -7,7 +7,7 @@ import keras
 import pytest
 
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor
-from support.catalogue import ALL, each
+from support.catalogue import ALL, ALL_UNDER_FIT, each
 from support.models import data, fit, small_model
 from support.streams import gradients, initial_variables, run
 
@@ -52,7 +52,7 @@ def custom_loop(model):
     return snapshot(variables)
 
 
-@each(ALL)
+@each(ALL_UNDER_FIT)
 def test_every_way_to_train_gives_the_same_weights(make):
     expected = fit(small_model(make(lazy=True), keras.layers.Embedding, run_eagerly=True))
     assert_close(fit(small_model(make(lazy=True), steps_per_execution=3)), expected)
@@ -86,7 +86,7 @@ def test_config_round_trip(make):
     assert_identical(run(copy, steps=3), run(optimizer, steps=3))
 
 
-@each(ALL)
+@each(ALL_UNDER_FIT)
 def test_saving_and_loading_midway_changes_nothing(make, tmp_path):
     def new_model():
         return small_model(make(lazy=True, gradient_accumulation_steps=2))
@@ -104,7 +104,9 @@ def test_saving_and_loading_midway_changes_nothing(make, tmp_path):
     expected = train(unbroken, seed=2)
 
     assert_identical(train(keras.saving.load_model(tmp_path / "model.keras"), seed=2), expected)
-    fresh = new_model()  # its optimizer is not built yet
+    fresh = new_model()  # its optimizer is not built yet, which only Keras's scaler needs
+    if type(fresh.optimizer) is keras.optimizers.LossScaleOptimizer:
+        fresh.optimizer.build(fresh.trainable_variables)
     fresh.load_weights(tmp_path / "model.weights.h5")
     assert_identical(train(fresh, seed=2), expected)
 

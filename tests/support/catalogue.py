@@ -14,13 +14,16 @@ EXPORTED = {name: cls for name, cls in EXPORTED.items() if not inspect.isabstrac
 
 # The arguments that switch on another branch of a rule, or more state.
 _VARIANTS = {
-    "SGD": [{"momentum": 0.8}, {"momentum": 0.8, "nesterov": True}],
-    "Adam": [{"amsgrad": True, "beta_2": 0.5}],
-    "RMSprop": [{"momentum": 0.5, "centered": True}],
-    "Nadam": [{"schedule_decay": None}],
-    "MAMGD": [{"curvature": True, "k": 0.1, "epsilon": 0.5}],
+    "EpochAdam": [{"steps_per_epoch": 2}],
+    "EpochAdamW": [{"steps_per_epoch": 2}],
+    "SGD": [{}, {"momentum": 0.8}, {"momentum": 0.8, "nesterov": True}],
+    "Adam": [{}, {"amsgrad": True, "beta_2": 0.5}],
+    "RMSprop": [{}, {"momentum": 0.5, "centered": True}],
+    "Nadam": [{}, {"schedule_decay": None}],
+    "MAMGD": [{}, {"curvature": True, "k": 0.1, "epsilon": 0.5}],
     "PowerSign": [
-        {"alpha": 2.0, "sign_decay": keras.optimizers.schedules.PolynomialDecay(1.0, 8, 0.0)}
+        {},
+        {"alpha": 2.0, "sign_decay": keras.optimizers.schedules.PolynomialDecay(1.0, 8, 0.0)},
     ],
 }
 
@@ -28,9 +31,59 @@ RULES = {
     "-".join([name, *variant]): partial(cls, learning_rate=0.0625, **variant)
     for name, cls in EXPORTED.items()
     if issubclass(cls, RuleOptimizer)
-    for variant in [{}, *_VARIANTS.get(name, [])]
+    for variant in _VARIANTS.get(name, [{}])
 }
-ALL = {**RULES}
+
+_WRAPPER_ARGUMENTS = {
+    "EpochClock": {"steps_per_epoch": 2},
+    "ExponentialMovingAverage": {"average_decay": 0.6},
+    "LatestAverage": {"window": 2, "period": 2},
+    "Lookahead": {"sync_period": 3},
+    "MovingAverage": {"average_decay": 0.6},
+    "SWA": {"start_averaging": 1, "average_period": 2},
+    "SkipNonFinite": {"max_consecutive": 3},
+    "LossScaleOptimizer": {"initial_scale": 4, "dynamic_growth_steps": 3},
+    "EpochLossScaleOptimizer": {"initial_scale": 4},
+    "Transformed": {
+        "gradient_transformers": [
+            talweg.transforms.GradientCentralization(),
+            talweg.transforms.AdaptiveGradientClipping(0.5),
+        ]
+    },
+}
+
+
+def wrap(names, optimizer):
+    """Wrap in the classes named in "Outer-Inner"."""
+    for name in reversed(names.split("-")):
+        if name == "KerasLossScale":
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        else:
+            optimizer = EXPORTED[name](optimizer, **_WRAPPER_ARGUMENTS.get(name, {}))
+    return optimizer
+
+
+def _around_adam(names, learning_rate=0.0625, **options):
+    return wrap(names, talweg.optimizers.Adam(learning_rate, **options))
+
+
+def _around_keras(names, learning_rate=0.0625, lazy=None, **options):
+    return wrap(names, keras.optimizers.SGD(learning_rate, momentum=0.5, **options))
+
+
+WRAPPER_NAMES = [
+    name + "-EpochClock" * (name == "EpochLossScaleOptimizer")
+    for name, cls in EXPORTED.items()
+    if not issubclass(cls, RuleOptimizer)
+]
+NESTED = "LossScaleOptimizer-SkipNonFinite-Lookahead-EpochClock-MovingAverage"
+WRAPPERS = {name: partial(_around_adam, name) for name in [*WRAPPER_NAMES, NESTED]}
+ALL = RULES | WRAPPERS
+# These take gradients as Keras does, so they join the tests that go through a model.
+ALL_UNDER_FIT = ALL | {
+    "KerasLossScale-SWA-Lookahead": partial(_around_adam, "KerasLossScale-SWA-Lookahead"),
+    "MovingAverage-Lookahead-KerasSGD": partial(_around_keras, "MovingAverage-Lookahead"),
+}
 
 
 def each(factories):

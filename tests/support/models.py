@@ -31,6 +31,23 @@ class Fixed(keras.initializers.Initializer):
         return {}
 
 
+def batch_norm_model(optimizer, dropout=0.0, **compile_arguments):
+    """With a table, batch norm and a frozen layer."""
+    model = keras.Sequential(
+        [
+            keras.Input((3,), dtype="int32"),
+            talweg.layers.SparseEmbedding(ROWS, 4, embeddings_initializer=Fixed()),
+            keras.layers.Flatten(),
+            keras.layers.Dense(3, kernel_initializer=Fixed(), use_bias=False, trainable=False),
+            keras.layers.BatchNormalization(momentum=0.75, name="norm"),
+            keras.layers.Dropout(dropout, seed=7),
+            keras.layers.Dense(1, kernel_initializer=Fixed()),
+        ]
+    )
+    model.compile(optimizer, "mse", **compile_arguments)
+    return model
+
+
 def data(size=24, seed=1):
     """The last ten rows of the table never occur."""
     generator = np.random.default_rng(seed)

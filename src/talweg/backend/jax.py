@@ -15,9 +15,13 @@ from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValu
 from talweg.backend.scopes import current_stateless_scope
 
 absolute = jnp.abs
+copy = jnp.copy
+cos = jnp.cos
 exp = jnp.exp
 expm1 = jnp.expm1
+floor = jnp.floor
 isfinite = jnp.isfinite
+log1p = jnp.log1p
 sign = jnp.sign
 sqrt = jnp.sqrt
 zeros_like = jnp.zeros_like
@@ -47,6 +51,15 @@ def lerp(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
     return start + (end - start) * share
 
 
+@partial(jax.jit, inline=True)
+def blend(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    return jnp.where(share < 1, lerp(start, end, share), end)
+
+
+def all_finite(x: Tensor) -> Tensor:
+    return jnp.isfinite(x).all()
+
+
 def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     return jnp.sum(x, axes, keepdims=axes is not None)
 
@@ -69,6 +82,10 @@ def write(variable: Variable, value: Tensor) -> None:
 
 def sparse_parts(gradient: Any) -> IdsAndValues | None:
     return None
+
+
+def scaled(gradient: Any, factor: Tensor) -> Any:
+    return (gradient * factor).astype(gradient.dtype)
 
 
 def traced_parts(gradient: Tensor) -> IdsAndValues | None:
@@ -148,6 +165,21 @@ def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Va
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     action(gradients)
+
+
+in_replicas = across_replicas
+
+
+def can_raise() -> bool:
+    # A compiled step that fails takes the variables that were donated to it along.
+    return not isinstance(jnp.zeros(()), jax.core.Tracer)
+
+
+def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
+    if not can_raise():
+        jax.lax.cond(condition, lambda: jax.debug.callback(defer), lambda: None)
+    elif condition:
+        raise error
 
 
 def as_update(function: Function) -> Function:

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 KERAS_LOSS_SCALER_CURE = (
     "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, makes gradients dense: "
-    "compile with `auto_scale_loss=False` and set `loss_scale_factor`."
+    "compile with `talweg.optimizers.LossScaleOptimizer(optimizer)`."
 )
 
 
@@ -23,9 +23,13 @@ class Backend(Protocol):
     # The framework's own arithmetic. On torch, `keras.ops` would round float64 to float32,
     # and costs more a call than the operation on a small tensor.
     absolute: Callable[[Tensor], Tensor]
+    copy: Callable[[Tensor], Tensor]
+    cos: Callable[[Tensor], Tensor]
     exp: Callable[[Tensor], Tensor]
     expm1: Callable[[Tensor], Tensor]
+    floor: Callable[[Tensor], Tensor]
     isfinite: Callable[[Tensor], Tensor]
+    log1p: Callable[[Tensor], Tensor]
     sign: Callable[[Tensor], Tensor]
     sqrt: Callable[[Tensor], Tensor]
     zeros_like: Callable[[Tensor], Tensor]
@@ -47,6 +51,12 @@ class Backend(Protocol):
     def lerp(self, start: Tensor, end: Tensor, share: Tensor) -> Tensor:
         """`start + (end - start) * share`, in one pass where the framework can."""
 
+    def blend(self, start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+        """`lerp` that gives exactly `end` for a share of 1."""
+
+    def all_finite(self, x: Tensor) -> Tensor:
+        """A scalar that is false if there is any NaN or infinity."""
+
     def total(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
         """Sum everything to a scalar, or over `axes`, which are kept with length 1."""
 
@@ -64,6 +74,9 @@ class Backend(Protocol):
 
     def sparse_parts(self, gradient: Any) -> IdsAndValues | None:
         """The ids and rows of one of the framework's own sparse tensors, else None."""
+
+    def scaled(self, gradient: Any, factor: Tensor) -> Any:
+        """Multiply a dense tensor, or one of the framework's sparse ones, by a scalar."""
 
     def traced_parts(self, gradient: Tensor) -> IdsAndValues | None:
         """The ids and rows that a dense gradient provably was scattered from, else None."""
@@ -103,6 +116,15 @@ class Backend(Protocol):
 
     def across_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
         """Run `action` once for all replicas, on the sum of their gradients."""
+
+    def in_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+        """Within `across_replicas`, run an `action` that sums over the replicas itself."""
+
+    def can_raise(self) -> bool:
+        """Whether `raise_if` can stop the current step without losing its variables."""
+
+    def raise_if(self, condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
+        """Raise if a scalar is true; else call `defer` on the host, if even that is possible."""
 
     def as_update(self, function: Function) -> Function:
         """Keep a function out of autograd, and out of compilers that rewrite Python code."""

@@ -11,9 +11,13 @@ import tensorflow as tf
 from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
 
 absolute = tf.abs
+copy = tf.identity
+cos = tf.cos
 exp = tf.exp
 expm1 = tf.math.expm1
+floor = tf.floor
 isfinite = tf.math.is_finite
+log1p = tf.math.log1p
 sign = tf.sign
 sqrt = tf.sqrt
 zeros_like = tf.zeros_like
@@ -38,6 +42,14 @@ def cast_like(value: Tensor, other: Tensor) -> Tensor:
 
 def lerp(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
     return start + (end - start) * share
+
+
+def blend(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    return tf.where(share < 1, lerp(start, end, share), end)
+
+
+def all_finite(x: Tensor) -> Tensor:
+    return tf.reduce_all(tf.math.is_finite(x))
 
 
 def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -70,6 +82,14 @@ def sparse_parts(gradient: Any) -> IdsAndValues | None:
     if isinstance(gradient, tf.IndexedSlices):
         return gradient.indices, gradient.values
     return None
+
+
+def scaled(gradient: Any, factor: Tensor) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = scaled(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    wide = gradient if gradient.dtype == tf.float64 else tf.cast(gradient, tf.float32)
+    return tf.cast(wide * tf.cast(factor, wide.dtype), gradient.dtype)
 
 
 def traced_parts(gradient: Tensor) -> IdsAndValues | None:
@@ -155,7 +175,10 @@ def table_sized_work(table: Variable) -> str | None:
         for operation in graph.get_operations():
             if _copies(operation, table) and not _tracing_for_xla():
                 return "its layer copies it for each lookup. Use `talweg.layers.SparseEmbedding`."
-            if operation.type == "TensorScatterUpdate" and operation.inputs[2].op.type == "IsFinite":
+            if (
+                operation.type == "TensorScatterUpdate"
+                and operation.inputs[2].op.type == "IsFinite"
+            ):
                 return KERAS_LOSS_SCALER_CURE
         graph = getattr(graph, "outer_graph", None)
     return None
@@ -180,6 +203,31 @@ def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -
 
     reducible = [tf.IndexedSlices(g[1], g[0]) if isinstance(g, tuple) else g for g in gradients]
     tf.distribute.get_replica_context().merge_call(run_once, args=(reducible,))
+
+
+def in_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    if not tf.distribute.has_strategy():
+        action(gradients)
+        return
+
+    def in_one_replica() -> None:
+        # One replica gets it all, so that clipping before the sum sees the whole gradient.
+        is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+        action([scaled(gradient, is_first) for gradient in gradients])
+
+    tf.distribute.get_strategy().extended.call_for_each_replica(in_one_replica)
+
+
+def can_raise() -> bool:
+    return not _tracing_for_xla()  # XLA drops assertions
+
+
+def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
+    if tf.executing_eagerly():
+        if condition:
+            raise error
+    elif can_raise():
+        tf.debugging.Assert(~condition, [str(error)])
 
 
 def as_update(function: Function) -> Function:

@@ -13,14 +13,18 @@ from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValu
 from talweg.backend.scopes import current_stateless_scope
 
 absolute = torch.abs
+copy = torch.clone
+cos = torch.cos
 exp = torch.exp
 expm1 = torch.expm1
+floor = torch.floor
 isfinite = torch.isfinite
+log1p = torch.log1p
 sign = torch.sign
 sqrt = torch.sqrt
 zeros_like = torch.zeros_like
 reshape = torch.reshape
-lerp = torch.lerp
+lerp = blend = torch.lerp
 maximum = torch.clamp_min
 minimum = torch.clamp_max
 where = torch.where
@@ -30,8 +34,7 @@ expect_rows = torch_lookup.expect_rows
 
 DENSE_GRADIENT_CURE = (
     "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights). "
-    "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. "
-    + KERAS_LOSS_SCALER_CURE
+    "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. " + KERAS_LOSS_SCALER_CURE
 )
 
 
@@ -47,6 +50,10 @@ def tensor(value: Any, dtype: str | None = None) -> Tensor:
 
 def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return value.to(other.dtype)
+
+
+def all_finite(x: Tensor) -> Tensor:
+    return x.isfinite().all()
 
 
 def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -82,6 +89,10 @@ def sparse_parts(gradient: Any) -> IdsAndValues | None:
         gradient = gradient.to_dense().to_sparse(1)
     # The public `indices()` and `values()` insist on merging first, in the gradient's dtype.
     return gradient._indices()[0], gradient._values()
+
+
+def scaled(gradient: Any, factor: Tensor) -> Any:
+    return gradient * factor
 
 
 def traced_parts(gradient: Tensor) -> IdsAndValues | None:
@@ -145,6 +156,18 @@ def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Va
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     action(gradients)
+
+
+in_replicas = across_replicas
+
+
+def can_raise() -> bool:
+    return True
+
+
+def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
+    if condition:
+        raise error
 
 
 def as_update(function: Function) -> Function:

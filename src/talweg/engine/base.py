@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import keras
-import numpy as np
 
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import keras_private
 from talweg.engine.notices import Notices
 from talweg.engine.rows import Rows, TouchedRows, flatten_rows
+from talweg.engine.storage import NamedState, Storage
 from talweg.engine.variables import path_of, widest_dtype, working_dtype
 
 Pairs: TypeAlias = list[tuple[Any, Variable]]
@@ -25,7 +25,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._notices = Notices()
-        self._awaiting_build: dict[str, Any] | None = None
+        self._storage = Storage()
 
     def build_state(self, variables: list[Variable]) -> None:
         raise NotImplementedError
@@ -38,16 +38,23 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         """The variables that are updated lazily; none before the optimizer is built."""
         raise NotImplementedError
 
+    def quiet_tables(self) -> list[Variable]:
+        """The tables whose rows change only when a gradient has them, or after `settle`."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Bring lazily kept state up to date, because weights are about to be overwritten."""
+
     def build(self, variables: Iterable[Variable]) -> None:
         if self.built:
             return
         variables = list(variables)
         with native.eagerly():
+            self._storage.before_build = self.stored_variables()
             super().build(variables)
             self.build_state(variables)
-            if self._awaiting_build is not None:
-                saved, self._awaiting_build = self._awaiting_build, None
-                self.load_own_variables(saved)
+            if waiting := self._storage.take_waiting():
+                self.load_own_variables(waiting)
 
     def add_slot(self, variable: Variable, name: str, initial: float = 0.0) -> Variable:
         """Add state shaped and placed like `variable`, in its working dtype."""
@@ -61,6 +68,13 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
             name=f"{path_of(variable).replace('/', '_')}_{name}",
             layout=keras_private.layout(variable),
         )
+
+    def add_counter(self, name: str, shape: Sequence[int] = ()) -> Variable:
+        return self.add_variable(shape, dtype="int", name=name)
+
+    def run_if(self, condition: Tensor, action: Callable[[], None]) -> None:
+        """Run an action that may write to the weights and to this optimizer's state."""
+        native.run_if(condition, action, [*keras_private.built_variables(self), *self.variables])
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         native.expect_rows(self.tables())
@@ -113,49 +127,31 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         return position
 
     def stored_variables(self) -> list[Variable]:
-        """The variables in this optimizer's own part of a file, in order."""
+        """The variables that a file holds by position."""
         return list(self.variables)
 
+    def named_state(self) -> NamedState:
+        """State that a file holds by name, and only when there is some."""
+        return {}
+
+    def load_named_state(self, state: NamedState) -> None:
+        """Take what `named_state` gave, or reset what it left out."""
+
     def save_own_variables(self, store: Any) -> None:
-        for key, value in (self._awaiting_build or {}).items():
-            store[key] = value
-        if self._awaiting_build is None:
-            for position, variable in enumerate(self.stored_variables()):
-                store[str(position)] = variable.numpy()
+        self._storage.save(self, store)
 
     def load_own_variables(self, store: Any) -> None:
         """Load state. Where Keras would drop it for want of a build, it waits for the build."""
-        variables = self.stored_variables()
-        count = sum(key.isdigit() for key in store.keys())  # noqa: SIM118 (not iterable)
-        saved = [store[str(position)] for position in range(count)]
-        if not self.built and count > len(variables):
-            self._awaiting_build = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118
-            return
-        shapes = [tuple(variable.shape) for variable in variables]
-        saved_shapes = [tuple(value.shape) for value in saved]
-        saved_before_build = 0 < count <= 2 and not np.any(saved[0])
-        if saved_shapes != (shapes[:count] if saved_before_build else shapes):
+        if difference := self._storage.load(self, store):
             self._notices.warn(
                 f"The saved optimizer state was not loaded, as it does not fit {self.name!r}: "
-                + _first_difference(saved_shapes, variables)
+                + difference
             )
-            return
-        for variable, value in zip(variables, saved, strict=False):
-            variable.assign(np.asarray(value))
 
 
 def _filled_with(value: float) -> Callable[..., Tensor]:
     """Keras's `Constant` would take a float64 value through float32."""
     return lambda shape, dtype: keras.ops.full(shape, native.tensor(value, dtype), dtype)
-
-
-def _first_difference(saved_shapes: list[tuple[int, ...]], variables: list[Variable]) -> str:
-    if len(saved_shapes) != len(variables):
-        return f"it has {len(saved_shapes)} variables, and the optimizer has {len(variables)}."
-    shape, variable = next(
-        (s, v) for s, v in zip(saved_shapes, variables, strict=True) if s != tuple(v.shape)
-    )
-    return f"it has shape {shape} for {path_of(variable)!r}, of shape {tuple(variable.shape)}."
 
 
 def _is_raw_rows(gradient: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from talweg.backend import Tensor, native
-from talweg.engine.rows import Gradient, map_values, values_of
+from talweg.engine.rows import Gradient, map_values, scaled, values_of
 
 
 def clip_each_by_value(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:
@@ -15,7 +15,7 @@ def clip_each_by_value(gradients: Sequence[Gradient], limit: float) -> list[Grad
 
 def clip_each_by_norm(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:
     return [
-        _scaled(gradient, limit / native.maximum(native.sqrt(_squared_norm(gradient)), limit))
+        scaled(gradient, limit / native.maximum(native.sqrt(_squared_norm(gradient)), limit))
         for gradient in gradients
     ]
 
@@ -24,13 +24,9 @@ def clip_by_global_norm(gradients: Sequence[Gradient], limit: float, dtype: str)
     norm = native.sqrt(sum(native.tensor(_squared_norm(g), dtype) for g in gradients))
     # As in Keras, an infinite norm gives NaN, not a step of zero that would hide it.
     factor = limit / native.maximum(norm, limit) + (norm - norm)
-    return [_scaled(gradient, factor) for gradient in gradients]
+    return [scaled(gradient, factor) for gradient in gradients]
 
 
 def _squared_norm(gradient: Gradient) -> Tensor:
     values = values_of(gradient)
     return native.total(values * values)
-
-
-def _scaled(gradient: Gradient, factor: Tensor) -> Gradient:
-    return map_values(lambda x: x * native.cast_like(factor, x), gradient)

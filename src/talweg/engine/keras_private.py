@@ -1,8 +1,10 @@
-"""The one place that touches the underscore attributes of `keras.optimizers.Optimizer`.
+"""The one place that touches Keras's underscore attributes.
 
 Each is named in `tests/test_private_hooks.py`, so a Keras release that moves one fails there.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from talweg.backend import Variable
@@ -16,6 +18,17 @@ def call_counter(optimizer: Any) -> Variable:
 def learning_rate_source(optimizer: Any) -> Any:
     """The variable, schedule or function behind `learning_rate`."""
     return optimizer._learning_rate
+
+
+@contextmanager
+def schedule_replaced(optimizer: Any, schedule: Any) -> Iterator[None]:
+    """Stand in for a schedule, past the public setter and whatever a subclass adds to that."""
+    original = optimizer._learning_rate
+    object.__setattr__(optimizer, "_learning_rate", schedule)
+    try:
+        yield
+    finally:
+        object.__setattr__(optimizer, "_learning_rate", original)
 
 
 def built_variables(optimizer: Any) -> list[Variable]:
@@ -40,3 +53,14 @@ def ema_averages(optimizer: Any) -> list[Variable]:
 def layout(variable: Variable) -> Any:
     """How `keras.distribution` shards the variable, if at all."""
     return getattr(variable, "_layout", None)
+
+
+def added_variables(optimizer: Any) -> list[Variable]:
+    """The optimizer's own variables, without the two that Keras gives every optimizer."""
+    given = (optimizer._iterations, optimizer._learning_rate)
+    return [v for v in optimizer._variables if v is not given[0] and v is not given[1]]
+
+
+def all_layers(model: Any) -> list[Any]:
+    """Each layer once, also those inside plain layers, which have no public `layers`."""
+    return list(model._flatten_layers())

@@ -15,8 +15,10 @@ from talweg.engine.exclusions import DecayExclusions
 from talweg.engine.notices import is_large
 from talweg.engine.options import LearningRate, Options, checked_learning_rate, checked_options
 from talweg.engine.parameter import Parameter, Update
+from talweg.engine.rate_scale import RateScale, schedule_of
 from talweg.engine.rows import Gradient, TouchedRows, is_sparse, map_values, standardize
 from talweg.engine.step import State, Step
+from talweg.engine.storage import NamedState
 from talweg.engine.variables import is_overwritten, widest_dtype, working_dtype
 
 
@@ -40,6 +42,7 @@ class RuleOptimizer(RowAwareOptimizer):
         self.lazy = lazy
         self._exclusions = DecayExclusions()
         self._parameters: list[Parameter] = []
+        self._rate_scale = RateScale()
 
     def slots(self) -> dict[str, float]:
         """The name and initial value of each piece of state that is shaped like a weight."""
@@ -64,14 +67,31 @@ class RuleOptimizer(RowAwareOptimizer):
 
     @property
     def learning_rate(self) -> Tensor:
-        source = keras_private.learning_rate_source(self)
-        if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
-            return source(self.iterations)  # Keras would pass the number of micro-batches
-        return super().learning_rate
+        schedule = schedule_of(self)
+        if schedule is None:
+            return super().learning_rate
+        # Keras would pass the number of micro-batches.
+        return self._rate_scale.times(schedule(self.iterations))
 
     @learning_rate.setter
     def learning_rate(self, value: LearningRate) -> None:
-        keras.optimizers.Optimizer.learning_rate.fset(self, value)
+        self.set_learning_rate(value)
+
+    def set_learning_rate(self, value: LearningRate) -> None:
+        """Under a schedule, a number scales the schedule so that it gives that rate now."""
+        schedule = schedule_of(self)
+        if schedule is None or not self._rate_scale.set(value, lambda: schedule(self.iterations)):
+            keras.optimizers.Optimizer.learning_rate.fset(self, value)
+
+    def stored_variables(self) -> list[Variable]:
+        # Stored by name, so that the positions stay those of Keras's optimizers.
+        return [v for v in self.variables if v is not self._rate_scale.variable]
+
+    def named_state(self) -> NamedState:
+        return self._rate_scale.named_state()
+
+    def load_named_state(self, state: NamedState) -> None:
+        self._rate_scale.load_named_state(state)
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
@@ -84,6 +104,11 @@ class RuleOptimizer(RowAwareOptimizer):
 
     def tables(self) -> list[Variable]:
         return [parameter.variable for parameter in self._parameters if parameter.is_table]
+
+    def quiet_tables(self) -> list[Variable]:
+        if self.use_ema and self.ema_overwrite_frequency:
+            return []
+        return [table for table in self.tables() if table.constraint is None]
 
     def add_variable_from_reference(
         self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
@@ -110,6 +135,8 @@ class RuleOptimizer(RowAwareOptimizer):
             )
             for name, initial in self.scalars().items()
         }
+        if schedule_of(self) is not None:
+            self._rate_scale.build(self)
         if self.lazy and not self.tables():
             self._notices.warn(tables.no_table_message(variables, self.lazy))
 
@@ -143,7 +170,7 @@ class RuleOptimizer(RowAwareOptimizer):
 
     def _slow_path_reason(self, table: Variable, gradient: Gradient) -> str | None:
         if self.use_ema:
-            return "`use_ema` averages every row on every step. Leave it off."
+            return "`use_ema` averages every row on every step. Use `MovingAverage` instead."
         if self.gradient_accumulation_steps:
             return "an accumulated update visits every row. Use a larger batch instead."
         if table.constraint is not None:
@@ -161,8 +188,7 @@ class RuleOptimizer(RowAwareOptimizer):
             self._update(accumulation.means(accumulators, gradients, steps))
             accumulation.clear(accumulators)
 
-        written = [*keras_private.built_variables(self), *self.variables]
-        native.run_if((calls + 1) % steps == 0, update, written)
+        self.run_if((calls + 1) % steps == 0, update)
 
     def _update(self, updates: list[Update]) -> None:
         """One real update, in Keras's order: clip, decay, rule, average, constrain."""

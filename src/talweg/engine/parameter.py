@@ -64,7 +64,7 @@ def _run_densely(
         new_state = {name: native.where(mask, new_state[name], state[name]) for name in state}
     # A rule may hand an input back under another name, and on torch that is live memory.
     inputs = {id(value) for value in (weight, *state.values())}
-    new_state = {name: x * 1 if id(x) in inputs else x for name, x in new_state.items()}
+    new_state = {name: native.copy(x) if id(x) in inputs else x for name, x in new_state.items()}
     native.write(parameter.variable, new_weight)
     for name, slot in parameter.slots.items():
         native.write(slot, new_state[name])

@@ -88,9 +88,17 @@ def as_dense(gradient: Gradient, variable: Variable) -> Tensor:
     return gradient
 
 
-def values_of(gradient: Gradient) -> Tensor:
-    """A tensor that holds all of the gradient's non-zero entries."""
-    return gradient.values if isinstance(gradient, TouchedRows) else gradient
+def values_of(gradient: Any) -> Tensor:
+    """A tensor that holds all of the non-zero entries of a gradient in any form."""
+    parts = gradient if isinstance(gradient, Rows) else native.sparse_parts(gradient)
+    return gradient if parts is None else parts[1]
+
+
+def scaled(gradient: Any, factor: Tensor) -> Any:
+    """Multiply a gradient in any form by a scalar, and keep that form."""
+    if isinstance(gradient, Rows):
+        return gradient._replace(values=native.scaled(gradient.values, factor))
+    return native.scaled(gradient if is_sparse(gradient) else native.tensor(gradient), factor)
 
 
 def map_values(function: Callable[[Tensor], Tensor], gradient: Gradient) -> Gradient:

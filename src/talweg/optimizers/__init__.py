@@ -3,26 +3,49 @@
 from talweg.optimizers.adagrad import Adagrad
 from talweg.optimizers.adam import Adam, AdamW, LazyAdam
 from talweg.optimizers.amsgrad import AMSGrad, LazyAMSGrad
+from talweg.optimizers.epoch_adam import EpochAdam, EpochAdamW
 from talweg.optimizers.mamgd import MAMGD
 from talweg.optimizers.nadam import LazyNadam, Nadam
 from talweg.optimizers.rmsprop import RMSprop
 from talweg.optimizers.sgd import SGD
 from talweg.optimizers.sign import AddSign, LazyAddSign, LazyPowerSign, PowerSign
+from talweg.wrappers.averaging import AveragedOptimizerWrapper
+from talweg.wrappers.epoch_clock import EpochClock
+from talweg.wrappers.latest_average import LatestAverage
+from talweg.wrappers.lookahead import Lookahead
+from talweg.wrappers.loss_scale import EpochLossScaleOptimizer, LossScaleOptimizer
+from talweg.wrappers.moving_average import ExponentialMovingAverage, MovingAverage
+from talweg.wrappers.skip_non_finite import SkipNonFinite
+from talweg.wrappers.swa import SWA
+from talweg.wrappers.transformed import Transformed
 
 __all__ = [
     "MAMGD",
     "SGD",
+    "SWA",
     "AMSGrad",
     "Adagrad",
     "Adam",
     "AdamW",
     "AddSign",
+    "AveragedOptimizerWrapper",
+    "EpochAdam",
+    "EpochAdamW",
+    "EpochClock",
+    "EpochLossScaleOptimizer",
+    "ExponentialMovingAverage",
+    "LatestAverage",
     "LazyAMSGrad",
     "LazyAdam",
     "LazyAddSign",
     "LazyNadam",
     "LazyPowerSign",
+    "Lookahead",
+    "LossScaleOptimizer",
+    "MovingAverage",
     "Nadam",
     "PowerSign",
     "RMSprop",
+    "SkipNonFinite",
+    "Transformed",
 ]

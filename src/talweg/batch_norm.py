@@ -1,0 +1,80 @@
+"""Recomputing batch-norm statistics for weights that were never trained with them."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg.backend import Tensor, native
+from talweg.engine import keras_private
+
+
+def refresh_batch_norm(
+    model: Any,
+    data: Any,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    verbose: int | str = "auto",
+) -> None:
+    """Set each batch-norm layer's statistics to their mean over the batches of `data`.
+
+    Batches count by their size. Frozen layers, the momentum, all other weights and the state of
+    random layers stay as they are; after an error, so do the statistics.
+
+    Args:
+        model: A built Keras model.
+        data: Anything that `fit` takes as `x`, or a tuple `(x, y)`; targets are not used.
+        batch_size: For arrays; 32 by default.
+        steps: How many batches to take; needed for endless data.
+        verbose: As in `predict`; 0 hides the progress bar.
+    """
+    if not model.built:
+        raise ValueError(f"The model {model.name!r} is not built, so it has no statistics.")
+    layers = [
+        layer
+        for layer in keras_private.all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+    ]
+    if not layers:
+        return
+    statistics = [v for layer in layers for v in (layer.moving_mean, layer.moving_variance)]
+    momenta = [layer.momentum for layer in layers]
+    state = [(v, native.copy(native.read(v))) for v in model.non_trainable_variables]
+    try:
+        for layer in layers:
+            layer.momentum = 0.0  # each batch leaves exactly its own statistics
+        probe = _Probe(model, lambda: statistics)
+        probe.compile(optimizer=None, jit_compile=keras.backend.backend() == "jax")
+        sizes, *per_batch = probe.predict(_inputs(model, data), batch_size, verbose, steps)
+    finally:
+        for layer, momentum in zip(layers, momenta, strict=True):
+            layer.momentum = momentum
+        for variable, value in state:
+            variable.assign(value)
+    for variable, values in zip(statistics, per_batch, strict=True):
+        variable.assign(np.average(values.astype("float64"), axis=0, weights=sizes))
+
+
+def _inputs(model: Any, data: Any) -> Any:
+    """Drop the targets of an `(x, y)` tuple, unless the tuple is the model's several inputs."""
+    if not isinstance(data, tuple):
+        return data
+    input_count = len(getattr(model, "inputs", None) or ())
+    is_inputs = input_count == len(data) > 1 and not keras.tree.is_nested(data[0])
+    return data if is_inputs else data[0]
+
+
+class _Probe(keras.Model):
+    """Runs a model in training mode, and outputs the batch's size and statistics."""
+
+    def __init__(self, model: Any, statistics: Any) -> None:
+        super().__init__(autocast=False)
+        self.model = model
+        self.statistics = statistics
+        self.built = True
+
+    def call(self, inputs: Any) -> list[Tensor]:
+        self.model(inputs, training=True)
+        size = keras.ops.shape(keras.tree.flatten(inputs)[0])[0]
+        values = [native.copy(native.read(variable))[None] for variable in self.statistics()]
+        return [keras.ops.zeros((1,), "int32") + size, *values]

@@ -1,0 +1,6 @@
+"""Keras callbacks."""
+
+from talweg.callbacks.advance_epoch import AdvanceEpoch
+from talweg.callbacks.use_averages import UseAverages
+
+__all__ = ["AdvanceEpoch", "UseAverages"]

@@ -1,0 +1,106 @@
+"""Schedules made of other schedules. A number may stand for any of those."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from talweg.backend import Tensor, native
+from talweg.engine import checks
+from talweg.engine.config import register
+from talweg.schedules.base import (
+    CURVES,
+    Schedule,
+    checked_boundaries,
+    checked_choice,
+    checked_list,
+    checked_schedule,
+    evaluate,
+    linear,
+    progress,
+)
+
+
+@register
+class LinearWarmup(Schedule):
+    """Rises from `warmup_learning_rate` to `schedule(warmup_steps)`, then is `schedule`."""
+
+    def __init__(self, schedule: Any, warmup_steps: int, warmup_learning_rate: float = 0.0) -> None:
+        self.schedule = checked_schedule("schedule", schedule)
+        self.warmup_steps = checks.integer("warmup_steps", warmup_steps)
+        self.warmup_learning_rate = checks.non_negative(
+            "warmup_learning_rate", warmup_learning_rate
+        )
+
+    def value(self, step: Tensor) -> Tensor:
+        target = evaluate(self.schedule, native.maximum(step, float(self.warmup_steps)))
+        rising = linear(self.warmup_learning_rate, target, progress(step, 0, self.warmup_steps))
+        return native.where(step < self.warmup_steps, rising, evaluate(self.schedule, step))
+
+
+@register
+class PolynomialWarmup(Schedule):
+    """`schedule(W) * (max(step, 1) / W) ** power` before `W = warmup_steps`, then `schedule`."""
+
+    def __init__(self, schedule: Any, warmup_steps: int, power: float = 1.0) -> None:
+        self.schedule = checked_schedule("schedule", schedule)
+        self.warmup_steps = checks.integer("warmup_steps", warmup_steps)
+        self.power = checks.non_negative("power", power)
+
+    def value(self, step: Tensor) -> Tensor:
+        target = evaluate(self.schedule, native.maximum(step, float(self.warmup_steps)))
+        return target * progress(native.maximum(step, 1.0), 0, self.warmup_steps) ** self.power
+
+
+@register
+class Offset(Schedule):
+    """`schedule(step - offset)`. As in the Model Garden, a negative argument is not clamped."""
+
+    def __init__(self, schedule: Any, offset: int) -> None:
+        self.schedule = checked_schedule("schedule", schedule)
+        self.offset = checks.finite("offset", offset)
+
+    def value(self, step: Tensor) -> Tensor:
+        return evaluate(self.schedule, step - self.offset)
+
+
+@register
+class Join(Schedule):
+    """One schedule after another. Each starts at its boundary, and counts from 0 there."""
+
+    def __init__(self, schedules: Sequence[Any], boundaries: Sequence[int]) -> None:
+        self.boundaries = checked_boundaries(boundaries)
+        parts = checked_list("schedules", schedules, len(self.boundaries) + 1)
+        self.schedules = [checked_schedule("schedules", part) for part in parts]
+
+    def value(self, step: Tensor) -> Tensor:
+        rate = evaluate(self.schedules[0], step)
+        for boundary, schedule in zip(self.boundaries, self.schedules[1:], strict=True):
+            later = evaluate(schedule, native.maximum(step - boundary, 0.0))
+            rate = native.where(step >= boundary, later, rate)
+        return rate
+
+
+@register
+class AnnealThenHold(Schedule):
+    """SWA's schedule: `schedule` until `start_step`, then a glide to `hold_learning_rate`.
+
+    The glide takes `anneal_steps`, along a "cosine" or "linear" `curve`.
+    """
+
+    def __init__(
+        self,
+        schedule: Any,
+        hold_learning_rate: float,
+        start_step: int,
+        anneal_steps: int,
+        curve: str = "cosine",
+    ) -> None:
+        self.schedule = checked_schedule("schedule", schedule)
+        self.hold_learning_rate = checks.non_negative("hold_learning_rate", hold_learning_rate)
+        self.start_step = checks.integer("start_step", start_step)
+        self.anneal_steps = checks.integer("anneal_steps", anneal_steps)
+        self.curve = checked_choice("curve", curve, list(CURVES))
+
+    def value(self, step: Tensor) -> Tensor:
+        rate = evaluate(self.schedule, native.minimum(step, float(self.start_step)))
+        share = progress(step, self.start_step, self.anneal_steps)
+        return CURVES[self.curve](rate, self.hold_learning_rate, share)

@@ -1,0 +1,1 @@
+"""Optimizers that sit around any Keras optimizer. `talweg.optimizers` exports them."""

@@ -1,0 +1,71 @@
+"""One weight with its average."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from talweg.backend import Tensor, Variable, native
+from talweg.engine.rows import along_rows
+
+Share: TypeAlias = Callable[[Tensor, Tensor, str], Tensor]
+"""(since, until, dtype) to the share in the average of a weight that was constant meanwhile."""
+
+
+@dataclass(eq=False)
+class Average:
+    """Swapping exchanges `weight` and `average`, so it needs no third copy.
+
+    Attributes:
+        row_clocks: For a table averaged lazily, the update that each row's average is as of.
+        stash: Holds a swapped-out half-precision weight, so that its average is not rounded.
+    """
+
+    weight: Variable
+    average: Variable
+    dtype: str
+    row_clocks: Variable | None = None
+    stash: Variable | None = None
+
+    def read_weight(self) -> Tensor:
+        return native.tensor(native.read(self.weight), self.dtype)
+
+    def value(self, share: Share, now: Tensor) -> Tensor:
+        """The up-to-date average, in memory of its own, while not swapped."""
+        average = native.read(self.average)
+        if self.row_clocks is None:
+            return native.copy(average)
+        shares = share(native.read(self.row_clocks), now, self.dtype)
+        return native.blend(average, self.read_weight(), along_rows(shares, len(average.shape)))
+
+    def swapped_value(self) -> Tensor:
+        return native.copy(native.read(self.weight if self.stash is None else self.average))
+
+    def catch_up(self, share: Share, now: Tensor) -> None:
+        if self.row_clocks is not None:
+            native.write(self.average, self.value(share, now))
+            native.write(self.row_clocks, native.zeros_like(native.read(self.row_clocks)) + now)
+
+    def catch_up_rows(self, ids: Tensor, share: Share, now: Tensor) -> None:
+        """Fold in the weights that these rows have had since their last change."""
+        since = native.read_rows(self.row_clocks, ids)
+        shares = along_rows(share(since, now, self.dtype), len(self.weight.shape))
+        weight = native.tensor(native.read_rows(self.weight, ids), self.dtype)
+        average = native.blend(native.read_rows(self.average, ids), weight, shares)
+        native.write_rows(self.average, ids, average)
+        native.write_rows(self.row_clocks, ids, native.zeros_like(since) + now)
+
+    def swap_in(self) -> None:
+        live = native.copy(native.read(self.weight))
+        native.write(self.weight, native.read(self.average))
+        native.write(self.average if self.stash is None else self.stash, live)
+
+    def swap_out(self) -> None:
+        if self.stash is None:
+            self.swap_in()
+        else:
+            native.write(self.weight, native.copy(native.read(self.stash)))
+
+    def forget_live_weight(self) -> None:
+        """While swapped, make the average the weight that training goes on from."""
+        live = self.average if self.stash is None else self.stash
+        native.write(live, native.copy(native.read(self.weight)))

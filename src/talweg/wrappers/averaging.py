@@ -1,0 +1,240 @@
+"""The base of the wrappers that average weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import keras
+
+from talweg.backend import Tensor, Variable, native
+from talweg.engine.base import Pairs
+from talweg.engine.rows import TouchedRows
+from talweg.engine.storage import NamedState
+from talweg.engine.variables import working_dtype
+from talweg.interrupts import uninterrupted
+from talweg.wrappers.average import Average
+from talweg.wrappers.base import OptimizerWrapper, unwrapped
+from talweg.wrappers.non_trainable import NonTrainableValues
+
+
+class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
+    """Keeps an average of each weight beside the optimizer that trains it.
+
+    A subclass gives `average_op`. Whether the averages are swapped in is part of the state, so
+    it survives saving; a step taken while they are first swaps the live weights back.
+    """
+
+    starts_at_zero: ClassVar[bool] = False
+
+    def __init__(self, optimizer: Any, name: str | None = None) -> None:
+        super().__init__(optimizer, name)
+        self._averages: list[Average] = []
+        self._non_trainable = NonTrainableValues()
+
+    @abstractmethod
+    def average_op(self, weight: Tensor, average: Tensor, step: Tensor) -> Tensor:
+        """Return the new average after real update number `step` (a float; 1 is the first)."""
+
+    def share(self, since: Tensor, until: Tensor, dtype: str) -> Tensor:
+        """The share in the average of a weight that stood still after update `since`."""
+        raise NotImplementedError
+
+    def lazily_averaged(self) -> list[Variable]:
+        """The tables whose rows are caught up by `share` rather than given to `average_op`."""
+        return []
+
+    def quiet_tables(self) -> list[Variable]:
+        return []  # a swap moves every row
+
+    def build_state(self, variables: list[Variable]) -> None:
+        super().build_state(variables)
+        self._swapped = self.add_counter("swapped")
+        lazy = {id(table) for table in self.lazily_averaged()}
+        self._averages = [self._add_average(v, id(v) in lazy) for v in variables]
+        for table in self.tables():
+            if id(table) not in lazy:
+                self._notices.slow_path(
+                    table,
+                    f"{type(self).__name__} averages it densely. `MovingAverage`, "
+                    "`ExponentialMovingAverage` and `SWA` need not, unless a constraint or an "
+                    "optimizer beneath them moves untouched rows.",
+                )
+
+    def _add_average(self, weight: Variable, is_lazy: bool) -> Average:
+        entry = Average(weight, self.add_slot(weight, "average"), working_dtype(weight))
+        if not self.starts_at_zero:
+            native.write(entry.average, native.copy(entry.read_weight()))
+        if is_lazy:
+            entry.row_clocks = self.add_counter(f"{entry.average.name}_clocks", weight.shape[:1])
+            native.write(entry.row_clocks, native.read(entry.row_clocks) + self._now())
+        if keras.backend.standardize_dtype(weight.dtype) != entry.dtype:
+            entry.stash = self.add_variable_from_reference(weight, "stash")
+        return entry
+
+    def _now(self) -> Tensor:
+        return native.tensor(self.iterations)
+
+    def apply_pairs(self, pairs: Pairs) -> None:
+        pairs = self.with_table_rows(pairs)
+        self.run_if(native.read(self._swapped) > 0, self._swap_out)
+        now = self._now()
+        for gradient, variable in pairs:
+            # The step about to be taken is folded in at the row's next catch-up.
+            entry = self._averages[self.position(variable)]
+            if entry.row_clocks is not None and isinstance(gradient, TouchedRows):
+                entry.catch_up_rows(gradient.indices, self.share, now)
+            else:
+                entry.catch_up(self.share, now)
+        before = self.apply_inner(pairs)
+        self.update_averages([e for e in self._averages if e.row_clocks is None], before)
+
+    def update_averages(self, entries: list[Average], before: Tensor) -> None:
+        """Follow a call of the inner optimizer, which had made `before` real updates."""
+        now = self._now()
+
+        def update() -> None:
+            for entry in entries:
+                step = native.tensor(now, entry.dtype)
+                new = self.average_op(entry.read_weight(), native.read(entry.average), step)
+                native.write(entry.average, native.copy(new))  # it may be the weight itself
+
+        native.run_if(now != before, update, [entry.average for entry in entries])
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the model holds the averages."""
+        return bool(self.built and self._swapped.numpy())
+
+    def _require_built(self) -> None:
+        if not self.built:
+            raise ValueError(
+                f"{type(self).__name__} has no averages yet. Train first, or call "
+                "`optimizer.build(model.trainable_variables)`."
+            )
+
+    def averages(self) -> list[Tensor]:
+        """One tensor for each variable that the optimizer was built with, in order."""
+        self._require_built()
+        if self.swapped:
+            return [entry.swapped_value() for entry in self._averages]
+        with native.constants_in(max(entry.dtype for entry in self._averages)):
+            return [entry.value(self.share, self._now()) for entry in self._averages]
+
+    def settle(self) -> None:
+        super().settle()
+        for entry in self._averages:
+            with native.constants_in(entry.dtype):
+                entry.catch_up(self.share, self._now())
+
+    def assign_average_vars(self, variables: Iterable[Variable]) -> None:
+        """Overwrite variables with their averages, for good. Those without one stay."""
+        self._require_built()
+        variables = list(variables)
+        wanted, swapped = {id(variable) for variable in variables}, self.swapped
+        self.settle()
+        for entry in self._averages:
+            if id(entry.weight) in wanted and swapped:
+                entry.forget_live_weight()
+            elif id(entry.weight) in wanted:
+                native.write(entry.weight, native.copy(native.read(entry.average)))
+        if not swapped:
+            self._non_trainable.assign(variables)
+
+    def swap_weights(self) -> None:
+        """Exchange the weights and their averages, exactly. A second call undoes it."""
+        self._require_built()
+        with uninterrupted():
+            if self.swapped:
+                self._swap_out()
+                self.swap_non_trainable(swapped_in=False)
+            else:
+                self.settle()
+                for entry in self._averages:
+                    entry.swap_in()
+                self._swapped.assign(1)
+                self.swap_non_trainable(swapped_in=True)
+
+    def _swap_out(self) -> None:
+        for entry in self._averages:
+            entry.swap_out()
+        native.write(self._swapped, native.zeros_like(native.read(self._swapped)))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """A block within which the model holds the averages."""
+        was_swapped = self.swapped
+        try:
+            if not was_swapped:
+                self.swap_weights()
+            yield
+        finally:
+            if self.swapped != was_swapped:
+                self.swap_weights()
+
+    def finalize_variable_values(self, var_list: list[Variable]) -> None:
+        if not self.swapped:  # else the inner optimizer might overwrite the averages
+            self.settle()  # after `fit`, anything may set the weights
+            super().finalize_variable_values(var_list)
+
+    @property
+    def averages_non_trainable(self) -> bool:
+        return False
+
+    def follow(self, model: Any) -> None:
+        """Let swaps reach the model's non-trainable weights; `UseAverages` calls this."""
+        self._non_trainable.attach(model)
+
+    def update_non_trainable(self) -> None:
+        """Average the followed non-trainable weights, if this kind of average does."""
+
+    def keep_live_non_trainable(self) -> None:
+        """While swapped, note the non-trainable weights, for the swap back to restore."""
+        self._non_trainable.values = self._non_trainable.values or self._non_trainable.current()
+
+    def swap_non_trainable(self, swapped_in: bool) -> None:
+        if not swapped_in:
+            self._non_trainable.swap()
+        self._non_trainable.values = []
+
+    def _state_prefix(self) -> str:
+        return f"non_trainable_{len(list(unwrapped(self)))}"
+
+    def named_state(self) -> NamedState:
+        return super().named_state() | self._non_trainable.named_state(self._state_prefix())
+
+    def load_named_state(self, state: NamedState) -> None:
+        super().load_named_state(state)
+        self._non_trainable.load_named_state(self._state_prefix(), state)
+
+
+class ClosedFormAverage(AveragedOptimizerWrapper):
+    """An average that is linear in the weights, so a row that stands still can be skipped."""
+
+    @abstractmethod
+    def share(self, since: Tensor, until: Tensor, dtype: str) -> Tensor:
+        """The share in the average of a weight that stood still after update `since`."""
+
+    def average_op(self, weight: Tensor, average: Tensor, step: Tensor) -> Tensor:
+        until = native.cast_like(step, self._now())
+        return native.blend(average, weight, self.share(until - 1, until, working_dtype(weight)))
+
+    def _has_own_op(self) -> bool:
+        return type(self).average_op is not ClosedFormAverage.average_op
+
+    def lazily_averaged(self) -> list[Variable]:
+        return [] if self._has_own_op() else OptimizerWrapper.quiet_tables(self)
+
+    def update_averages(self, entries: list[Average], before: Tensor) -> None:
+        if self._has_own_op():
+            super().update_averages(entries, before)
+            return
+        # Without a real update the share is 0, so this needs no conditional.
+        shares = {
+            dtype: self.share(before, self._now(), dtype) for dtype in {e.dtype for e in entries}
+        }
+        for entry in entries:
+            average = native.read(entry.average)
+            native.write(
+                entry.average, native.blend(average, entry.read_weight(), shares[entry.dtype])
+            )

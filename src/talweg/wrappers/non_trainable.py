@@ -1,0 +1,59 @@
+"""Second values for a model's non-trainable weights, such as batch-norm statistics.
+
+An optimizer is never given these weights, and on JAX cannot reach them within a step, so the
+values are kept on the host, and the model is introduced from outside.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg.backend import Variable
+from talweg.engine.storage import NamedState
+
+
+class NonTrainableValues:
+    """The averaged values while the model holds the live ones, and the other way round."""
+
+    def __init__(self) -> None:
+        self.weights: list[Variable] | None = None
+        self.values: list[np.ndarray[Any, Any]] = []
+        self.updates = 0
+
+    def attach(self, model: Any) -> None:
+        weights = [w for w in model.non_trainable_weights if keras.backend.is_float_dtype(w.dtype)]
+        shapes, stored = ([tuple(x.shape) for x in xs] for xs in (weights, self.values))
+        if self.values and shapes != stored:
+            raise ValueError(
+                f"The optimizer holds values for non-trainable weights of shapes {stored}. "
+                f"Received: a model whose non-trainable weights have shapes {shapes}"
+            )
+        self.weights = weights
+
+    def current(self) -> list[np.ndarray[Any, Any]]:
+        arrays = [keras.ops.convert_to_numpy(weight) for weight in self.weights or ()]
+        return [np.array(x, "float64" if x.dtype == "float64" else "float32") for x in arrays]
+
+    def swap(self) -> None:
+        if self.values and self.weights:
+            held = self.current()
+            self.assign(self.weights)
+            self.values = held
+
+    def assign(self, variables: Sequence[Variable]) -> None:
+        wanted = {id(variable) for variable in variables}
+        for weight, value in zip(self.weights or (), self.values, strict=False):
+            if id(weight) in wanted:
+                weight.assign(value)
+
+    def named_state(self, prefix: str) -> NamedState:
+        state: NamedState = {f"{prefix}_{i}": value for i, value in enumerate(self.values)}
+        return state and state | {f"{prefix}_updates": np.asarray(self.updates)}
+
+    def load_named_state(self, prefix: str, state: NamedState) -> None:
+        self.values = []
+        while (key := f"{prefix}_{len(self.values)}") in state:
+            self.values.append(state[key])
+        self.updates = int(state.get(f"{prefix}_updates", 0))

@@ -1,0 +1,73 @@
+"""Transforming gradients before the optimizer sees them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from talweg.backend import Variable, native
+from talweg.engine import checks
+from talweg.engine.base import Pairs
+from talweg.engine.config import register
+from talweg.engine.rows import scaled, standardize
+from talweg.engine.variables import is_overwritten, working_dtype
+from talweg.wrappers.base import OptimizerWrapper
+
+Transformer: TypeAlias = Callable[[Pairs], Any]
+
+
+def _accepts_rows(transformer: Transformer) -> bool:
+    return bool(getattr(transformer, "accepts_rows", False))
+
+
+@register
+class Transformed(OptimizerWrapper):
+    """Passes each call's gradients through functions, in order, before the optimizer.
+
+    Args:
+        optimizer: Any Keras optimizer, or its name.
+        gradient_transformers: Functions from a list of (gradient, variable) pairs to another;
+            see `talweg.transforms`. They get dense gradients, free of `loss_scale_factor`. One
+            with the attribute `accepts_rows = True` may get `Rows` for a table instead, and
+            promises to leave that table's other rows at zero.
+    """
+
+    def __init__(
+        self, optimizer: Any, gradient_transformers: Sequence[Transformer], name: str | None = None
+    ) -> None:
+        super().__init__(optimizer, name)
+        given = gradient_transformers
+        if not isinstance(given, Sequence) or not all(map(callable, given)):
+            checks.reject("gradient_transformers", given, "a list of functions")
+        self.gradient_transformers = list(given)
+
+    def quiet_tables(self) -> list[Variable]:
+        return super().quiet_tables() if all(map(_accepts_rows, self.gradient_transformers)) else []
+
+    def apply_pairs(self, pairs: Pairs) -> None:
+        overwritten = [pair for pair in pairs if is_overwritten(pair[1])]
+        pairs = self.with_table_rows([pair for pair in pairs if not is_overwritten(pair[1])])
+        factor = self.loss_scale_factor
+        if factor:
+            pairs = _times(pairs, 1 / factor)
+        for transformer in self.gradient_transformers:
+            pairs = self._transformed(transformer, pairs)
+        # The inner optimizer unscales for itself.
+        self.apply_inner((_times(pairs, factor) if factor else pairs) + overwritten)
+
+    def _transformed(self, transformer: Transformer, pairs: Pairs) -> Pairs:
+        sparse = {id(table) for table in self.tables() if _accepts_rows(transformer)}
+        for table in self.tables():
+            if id(table) not in sparse:
+                self._notices.slow_path(
+                    table, f"{transformer!r} needs a dense gradient. See `accepts_rows`."
+                )
+        result = transformer([(standardize(g, v, id(v) in sparse), v) for g, v in pairs])
+        try:
+            return [(g, v) for g, v in result if g is not None]
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{transformer!r} must return (gradient, variable) pairs. Received: {result!r}"
+            ) from error
+
+
+def _times(pairs: Pairs, factor: float) -> Pairs:
+    return [(scaled(g, native.tensor(float(factor), working_dtype(v))), v) for g, v in pairs]
