@@ -194,10 +194,8 @@ def test_swaps_are_exact_and_survive_an_exception(name, dtype):
 def test_ctrl_c_cannot_tear_a_swap(monkeypatch):
     optimizer, variables = MovingAverage(SGD(0.1)), initial_variables()
     optimizer.apply(next(gradients("dense")), variables)
-    averages, swap_in = optimizer.averages(), Average.swap_in
-    monkeypatch.setattr(
-        Average, "swap_in", lambda self: (swap_in(self), signal.raise_signal(signal.SIGINT))
-    )
+    averages = optimizer.averages()
+    monkeypatch.setattr(Average, "fill_stash", lambda _: signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

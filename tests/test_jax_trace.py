@@ -27,6 +27,7 @@ RECOGNIZED = {
     "take": gradient_of(lambda w, ids: jnp.take(w, ids, axis=0)),
     "index": gradient_of(lambda w, ids: w[ids]),
     "three lookups": gradient_of(lambda w, ids: w[ids] * w[ids.T] + jnp.take(w, ids[0], axis=0)),
+    "mixed precision": gradient_of(lambda w, ids: w.astype("float16")[ids]),
     "unused": gradient_of(lambda w, ids: ids * 1.0),
     "chained": lambda w, ids: jnp.zeros_like(w).at[ids[0]].add(w[:2]).at[ids[1]].add(w[2:]),
 }
@@ -37,6 +38,7 @@ DECLINED = {
     "clipped ids": gradient_of(lambda w, ids: jnp.take(w, ids + 9, axis=0, mode="clip")),
     "tied": gradient_of(lambda w, ids: w[ids] @ w),
     "transposed": gradient_of(lambda w, ids: w.T[ids]),
+    "rounded": lambda w, ids: RECOGNIZED["take"](w, ids).astype("float16"),
     "scan": gradient_of(scanned),
     "rescaled": lambda w, ids: 2 * RECOGNIZED["take"](w, ids),
     "onto ones": lambda w, ids: jnp.ones_like(w).at[ids[0]].add(w[:2]),

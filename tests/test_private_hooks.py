@@ -34,7 +34,8 @@ def test_keras_nested_layers():
     assert inner in model._flatten_layers()
 
 
-def test_keras_variable_layout():
+def test_keras_variable():
+    assert variable([1.0])._value is not None
     assert variable([1.0])._layout is None
 
 
@@ -77,7 +78,7 @@ def test_torch_unmerged_parts():
 
 
 def test_hooks_and_frameworks_stay_in_their_places():
-    hook = re.compile(rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_layout|_flatten_layers)\b")
+    hook = re.compile(rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_layout|_value|_flatten_layers)\b")
     framework = re.compile(r"^\s*(import|from) (jax|tensorflow|torch)\b", re.MULTILINE)
     for path in SOURCE.rglob("*.py"):
         text = path.read_text()

@@ -1,5 +1,7 @@
 """What every wrapper forwards, and the wrappers that do not average."""
 
+from functools import partial
+
 import h5py
 import keras
 import numpy as np
@@ -20,6 +22,7 @@ from support.models import data, fit, small_model
 from support.processes import run_python
 from support.streams import gradients, initial_variables, run
 from talweg import Rows
+from talweg.layers import SparseEmbedding
 from talweg.optimizers import (
     SGD,
     SWA,
@@ -74,7 +77,8 @@ def test_the_live_weights_are_those_of_the_inner_optimizer_alone(inner):
         optimizer = inner(0.1, 0.5, clipnorm=0.1, loss_scale_factor=16)
         optimizer = wrap(names, optimizer) if names else optimizer
         optimizer.exclude_from_weight_decay(var_names=["kernel"])
-        return fit(small_model(optimizer))
+        # Regularized, for a dense gradient: Keras cannot unscale `tf.IndexedSlices`.
+        return fit(small_model(optimizer, partial(SparseEmbedding, embeddings_regularizer="l2")))
 
     assert_close(train("SWA-SkipNonFinite-MovingAverage"), train(""))
 
@@ -114,11 +118,16 @@ def test_mixed_float16_trains_saves_and_resumes_in_a_new_process(tmp_path):
         """
         import talweg, keras, numpy as np
         from support.models import fit
+        keras.mixed_precision.set_global_policy("mixed_float16")
         model = keras.saving.load_model("model.keras")
         np.savez("after", *fit(model, size=16, callbacks=[talweg.callbacks.UseAverages()]))
         """,
         tmp_path,
     )
+    keras.mixed_precision.set_global_policy("float32")
+    with pytest.warns(talweg.TalwegWarning, match="that scaler is gone"):
+        unscaled = keras.saving.load_model(tmp_path / "model.keras").optimizer
+    assert_identical(unscaled.variables, model.optimizer.inner_optimizer.variables)
     train(model)
     assert_identical(np.load(tmp_path / "after.npz").values(), model.weights)
 

@@ -44,8 +44,7 @@ def refresh_batch_norm(
         for layer in layers:
             layer.momentum = 0.0  # each batch leaves exactly its own statistics
         probe = _Probe(model, lambda: statistics)
-        probe.compile(optimizer=None, jit_compile=keras.backend.backend() == "jax")
-        sizes, *per_batch = probe.predict(_inputs(model, data), batch_size, verbose, steps)
+        sizes, *per_batch = probe.run(_inputs(model, data), batch_size, verbose, steps)
     finally:
         for layer, momentum in zip(layers, momenta, strict=True):
             layer.momentum = momentum
@@ -68,10 +67,23 @@ class _Probe(keras.Model):
     """Runs a model in training mode, and outputs the batch's size and statistics."""
 
     def __init__(self, model: Any, statistics: Any) -> None:
-        super().__init__(autocast=False)
+        super().__init__(autocast=False, name="refresh_batch_norm")
         self.model = model
         self.statistics = statistics
         self.built = True
+
+    def run(self, *arguments: Any) -> list[Any]:
+        is_jax = keras.backend.backend() == "jax"
+        self.compile(optimizer=None, jit_compile=is_jax)
+        weights = [(variable, variable.value) for variable in self.trainable_variables]
+        try:
+            return list(self.predict(*arguments))
+        except BaseException:
+            if is_jax:  # `predict` takes the values out of the variables, and leaves them so
+                for variable, value in weights:
+                    variable.assign(value)
+                self.state_sync()
+            raise
 
     def call(self, inputs: Any) -> list[Tensor]:
         self.model(inputs, training=True)

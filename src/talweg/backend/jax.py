@@ -163,6 +163,39 @@ def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Va
         variable.assign(value)
 
 
+def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
+    # A real dependency, which XLA cannot optimize away: no sign is ever 2.
+    probes = [x[(slice(1),) * x.ndim].sum() for x in map(tensor, tensors)]
+    never = jnp.any(jnp.array([jnp.sign(probe) == 2 for probe in probes]))
+    return jnp.where(never, jnp.zeros_like(value), value)
+
+
+def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+    firsts, seconds = [a.value for a, _ in pairs], [b.value for _, b in pairs]
+    if isinstance(condition, jax.core.Tracer):
+        # Three XORs, so that the step need not reserve a table-sized temporary for a rare case.
+        firsts = _xor_if(condition, firsts, seconds)
+        seconds = _xor_if(condition, seconds, firsts)
+        firsts = _xor_if(condition, firsts, seconds)
+    elif condition:
+        firsts, seconds = seconds, firsts
+    for (first, second), a, b in zip(pairs, firsts, seconds, strict=True):
+        first.assign(a)
+        second.assign(b)
+
+
+def _xor_if(condition: Tensor, targets: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    def xor(turn: Tensor, target: Tensor, other: Tensor) -> Tensor:
+        bits = f"uint{8 * target.dtype.itemsize}"
+        other = jnp.where(turn == 0, other, target)  # or XLA would hoist its bits out of the loop
+        return (target.view(bits) ^ other.view(bits)).view(target.dtype)
+
+    def xor_all(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
+        return [xor(turn, *pair) for pair in zip(values, others, strict=True)]
+
+    return list(jax.lax.fori_loop(0, condition.astype("int32"), xor_all, targets))
+
+
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     action(gradients)
 

@@ -49,11 +49,13 @@ def _collect(gradient: Tensor) -> list[IdsAndValues] | None:
         term = pending.pop()
         origin = _origin(term)
         # `add` broadcasts, so a smaller term would reach rows that it does not name.
-        if origin is None or _shape(term) != gradient.shape:
+        if origin is None or _type(term).shape != gradient.shape:
             return None
         primitive, params, operands = origin
         if primitive in ("add_any", "add"):
             pending += operands
+        elif primitive == "convert_element_type" and _is_half(operands[0]):
+            pending += operands  # mixed precision: Keras cast the table before the lookup
         elif primitive == "scatter-add" and _scatters_whole_rows(params, gradient, *operands[1:]):
             pending.append(operands[0])
             parts.append((operands[1], operands[2]))
@@ -90,8 +92,12 @@ def _resolve(atom: Any, jaxpr: Any, arguments: list[Any]) -> Any:
     return _Computed(atom, jaxpr, arguments)
 
 
-def _shape(value: Any) -> Any:
-    return value.variable.aval.shape if isinstance(value, _Computed) else value.shape
+def _type(value: Any) -> Any:
+    return (value.variable if isinstance(value, _Computed) else value).aval
+
+
+def _is_half(value: Any) -> bool:
+    return _type(value).dtype.name in ("float16", "bfloat16")
 
 
 def _is_zero(value: Any) -> bool:

@@ -114,6 +114,15 @@ class Backend(Protocol):
     ) -> None:
         """Run `action`, which writes to no more than `variables`, if a scalar is true."""
 
+    def after(self, tensors: Sequence[Tensor], value: Tensor) -> Tensor:
+        """`value`, known only once the tensors or variables have been computed.
+
+        XLA copies a table unless it can see that every read of it comes before the write.
+        """
+
+    def exchange_if(self, condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+        """Exchange the values within each pair of like variables, if a scalar is true."""
+
     def across_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
         """Run `action` once for all replicas, on the sum of their gradients."""
 

@@ -189,7 +189,35 @@ def _copies(operation: Any, table: Variable) -> bool:
 
 
 def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
-    tf.cond(condition, action, lambda: None)
+    if not _tracing_for_xla():
+        tf.cond(condition, action, lambda: None)
+        return
+
+    def run_once(_: Tensor) -> list[Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    # A loop of zero or one turns: XLA updates a loop's state in place, but copies a `cond`'s.
+    tf.while_loop(lambda pending: pending, run_once, [condition])
+
+
+def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
+    if not _tracing_for_xla():
+        return value
+    # A real dependency, which XLA cannot optimize away: no sign is ever 2.
+    probes = [tf.reduce_sum(x[(slice(1),) * len(x.shape)]) for x in map(tensor, tensors)]
+    never = tf.reduce_any([tf.sign(probe) == 2 for probe in probes])
+    return tf.where(never, tf.zeros_like(value), value)
+
+
+def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+    def exchange() -> None:
+        for first, second in pairs:
+            held = copy(read(first))
+            write(first, read(second))
+            write(second, held)
+
+    run_if(condition, exchange, [])
 
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

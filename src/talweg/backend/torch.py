@@ -33,7 +33,7 @@ lookup = torch_lookup.lookup
 expect_rows = torch_lookup.expect_rows
 
 DENSE_GRADIENT_CURE = (
-    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights). "
+    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights, no DDP). "
     "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. " + KERAS_LOSS_SCALER_CURE
 )
 
@@ -152,6 +152,17 @@ def table_sized_work(table: Variable) -> str | None:
 def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
     if condition:
         action()
+
+
+def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
+    return value
+
+
+def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+    for first, second in pairs if condition else ():
+        held = copy(read(first))
+        write(first, read(second))
+        write(second, held)
 
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

@@ -66,6 +66,8 @@ def _differentiable_lookup(table: Variable, ids: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def expect_rows(tables: Sequence[Variable]) -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return  # DDP takes sparse gradients only from torch's own embedding modules
     expected = {id(table) for table in tables}
     for pending in list(_pending):
         if id(pending.table) in expected:

@@ -33,7 +33,7 @@ class AdvanceEpoch(keras.callbacks.Callback):
         if self._is_first_epoch and epoch > 0:
             clock = self._clock()
             build_optimizer(self.model)
-            if not (clock.steps_per_epoch and int(clock.iterations)):
+            if not (clock.steps_per_epoch and keras.ops.convert_to_numpy(clock.iterations)):
                 clock.epochs = epoch
         self._is_first_epoch = False
 

@@ -126,6 +126,14 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
             )
         return position
 
+    def finalize_variable_values(self, var_list: list[Variable]) -> None:
+        # Else an error in here would hide the one that ended `fit`.
+        if not keras_private.is_detached(self):
+            self.end_fit(var_list)
+
+    def end_fit(self, variables: list[Variable]) -> None:
+        super().finalize_variable_values(variables)
+
     def stored_variables(self) -> list[Variable]:
         """The variables that a file holds by position."""
         return list(self.variables)
@@ -142,11 +150,8 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Any) -> None:
         """Load state. Where Keras would drop it for want of a build, it waits for the build."""
-        if difference := self._storage.load(self, store):
-            self._notices.warn(
-                f"The saved optimizer state was not loaded, as it does not fit {self.name!r}: "
-                + difference
-            )
+        if problem := self._storage.load(self, store):
+            self._notices.warn(problem)
 
 
 def _filled_with(value: float) -> Callable[..., Tensor]:

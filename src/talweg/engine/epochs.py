@@ -53,13 +53,13 @@ class EpochCounting(RowAwareOptimizer):
             epochs = native.read(self._epochs)
             native.write(self._epochs, epochs + native.cast_like(passed, epochs))
 
-    def finalize_variable_values(self, var_list: list[Variable]) -> None:
-        super().finalize_variable_values(var_list)
-        moved = int(self._epochs) > 0 if self.steps_per_epoch else self._was_driven
+    def end_fit(self, variables: list[Variable]) -> None:
+        super().end_fit(variables)
+        moved = int(self._epochs.numpy()) > 0 if self.steps_per_epoch else self._was_driven
         self._was_driven = False
         if not moved:
             self._notices.warn(
                 f"The epoch clock of {self.name!r} did not move during `fit`, so its schedule "
-                f"stood at epoch {int(self._epochs)}. Pass `talweg.callbacks.AdvanceEpoch()` to "
+                f"stood at epoch {int(self._epochs.numpy())}. Pass `talweg.callbacks.AdvanceEpoch()` to "
                 "`fit`, or give the optimizer the right `steps_per_epoch`."
             )

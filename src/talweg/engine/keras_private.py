@@ -64,3 +64,8 @@ def added_variables(optimizer: Any) -> list[Variable]:
 def all_layers(model: Any) -> list[Any]:
     """Each layer once, also those inside plain layers, which have no public `layers`."""
     return list(model._flatten_layers())
+
+
+def is_detached(optimizer: Any) -> bool:
+    """Whether JAX's `fit` holds the state; it never hands it back if its first step fails."""
+    return any(variable._value is None for variable in optimizer.variables)

@@ -47,7 +47,7 @@ class RateScale:
         if callable(value):
             self.variable.assign(1.0)
             return False
-        wanted = checks.non_negative("learning_rate", float(value))
+        wanted = checks.non_negative("learning_rate", float(keras.ops.convert_to_numpy(value)))
         scheduled = float(scheduled_rate())
         if scheduled == 0:
             checks.reject("learning_rate", value, "left alone while the schedule gives 0")

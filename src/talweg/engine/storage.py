@@ -9,6 +9,13 @@ from talweg.engine.variables import path_of
 
 NamedState: TypeAlias = dict[str, Any]
 
+# Keras's scaler stores four numbers of its own, and then the inner optimizer's variables.
+_SCALER_LOST = (
+    "The optimizer was saved inside the loss scaler that Keras adds under `mixed_float16`. Its "
+    "state is loaded, but that scaler is gone: set the global policy before loading, or compile "
+    "with `talweg.optimizers.LossScaleOptimizer`, which is saved with the model."
+)
+
 
 class Storage:
     """Writes variables under "0", "1", ... as Keras does, and named state beside them."""
@@ -30,7 +37,7 @@ class Storage:
             store[key] = value
 
     def load(self, optimizer: Any, store: Any) -> str | None:
-        """Load everything, or nothing and return why it does not fit."""
+        """Load what fits as a whole, and return what the user should know, if anything."""
         keys = list(store.keys())
         saved = [store[str(position)] for position in range(sum(key.isdigit() for key in keys))]
         variables = optimizer.stored_variables()
@@ -40,12 +47,16 @@ class Storage:
             return None
         if saved and len(saved) == len(self.before_build) and not np.any(saved[0]):
             variables = self.before_build  # it was saved before its first step
-        if difference := _difference([tuple(value.shape) for value in saved], variables):
-            return difference
+        shapes = [tuple(value.shape) for value in saved]
+        problem = None
+        if shapes[:4] == [()] * 4 and not _difference(shapes[4:], variables):
+            saved, problem = saved[4:], _SCALER_LOST
+        elif difference := _difference(shapes, variables):
+            return f"The saved optimizer state was not loaded, as it does not fit: {difference}"
         for variable, value in zip(variables, saved, strict=True):
             variable.assign(np.asarray(value))
         optimizer.load_named_state({k: np.array(store[k]) for k in keys if not k.isdigit()})
-        return None
+        return problem
 
 
 def _difference(shapes: list[tuple[int, ...]], variables: list[Variable]) -> str | None:

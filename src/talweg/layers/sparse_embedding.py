@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from talweg.backend import Tensor, native
+from talweg.backend import Tensor, Variable, native
 from talweg.engine.config import register
 
 
@@ -20,6 +20,11 @@ class SparseEmbedding(keras.layers.Embedding):
         >>> tuple(layer(np.array([[3, 1, 4]])).shape)
         (1, 3, 8)
     """
+
+    def add_weight(self, *arguments: Any, **keywords: Any) -> Variable:
+        if keywords.get("name") == "embeddings":
+            keywords["autocast"] = False  # or mixed precision could cast it whole for each lookup
+        return super().add_weight(*arguments, **keywords)
 
     def call(self, inputs: Tensor) -> Tensor:
         if self.lora_enabled:

@@ -17,7 +17,7 @@ class Average:
 
     Attributes:
         row_clocks: For a table averaged lazily, the update that each row's average is as of.
-        stash: Holds a swapped-out half-precision weight, so that its average is not rounded.
+        stash: Takes the average's part in a swap with a half-precision weight, which would round it.
     """
 
     weight: Variable
@@ -45,27 +45,25 @@ class Average:
             native.write(self.average, self.value(share, now))
             native.write(self.row_clocks, native.zeros_like(native.read(self.row_clocks)) + now)
 
-    def catch_up_rows(self, ids: Tensor, share: Share, now: Tensor) -> None:
-        """Fold in the weights that these rows have had since their last change."""
+    def catch_up_rows(self, ids: Tensor, share: Share, now: Tensor) -> Tensor:
+        """Fold in the rows' weights since their last change; return the ids to change them by."""
         since = native.read_rows(self.row_clocks, ids)
         shares = along_rows(share(since, now, self.dtype), len(self.weight.shape))
         weight = native.tensor(native.read_rows(self.weight, ids), self.dtype)
         average = native.blend(native.read_rows(self.average, ids), weight, shares)
         native.write_rows(self.average, ids, average)
+        ids = native.after([self.average], ids)
         native.write_rows(self.row_clocks, ids, native.zeros_like(since) + now)
+        return ids
 
-    def swap_in(self) -> None:
-        live = native.copy(native.read(self.weight))
-        native.write(self.weight, native.read(self.average))
-        native.write(self.average if self.stash is None else self.stash, live)
+    def fill_stash(self) -> None:
+        if self.stash is not None:
+            native.write(self.stash, native.read(self.average))
 
-    def swap_out(self) -> None:
-        if self.stash is None:
-            self.swap_in()
-        else:
-            native.write(self.weight, native.copy(native.read(self.stash)))
+    def swapped_pair(self) -> tuple[Variable, Variable]:
+        return self.weight, self.average if self.stash is None else self.stash
 
     def forget_live_weight(self) -> None:
         """While swapped, make the average the weight that training goes on from."""
-        live = self.average if self.stash is None else self.stash
-        native.write(live, native.copy(native.read(self.weight)))
+        weight, live = self.swapped_pair()
+        native.write(live, native.copy(native.read(weight)))

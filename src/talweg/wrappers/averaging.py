@@ -9,7 +9,7 @@ import keras
 
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.base import Pairs
-from talweg.engine.rows import TouchedRows
+from talweg.engine.rows import TouchedRows, values_of
 from talweg.engine.storage import NamedState
 from talweg.engine.variables import working_dtype
 from talweg.interrupts import uninterrupted
@@ -77,17 +77,18 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def apply_pairs(self, pairs: Pairs) -> None:
         pairs = self.with_table_rows(pairs)
-        self.run_if(native.read(self._swapped) > 0, self._swap_out)
-        now = self._now()
-        for gradient, variable in pairs:
-            # The step about to be taken is folded in at the row's next catch-up.
-            entry = self._averages[self.position(variable)]
-            if entry.row_clocks is not None and isinstance(gradient, TouchedRows):
-                entry.catch_up_rows(gradient.indices, self.share, now)
-            else:
-                entry.catch_up(self.share, now)
-        before = self.apply_inner(pairs)
+        gradients = [values_of(gradient) for gradient, _ in pairs]
+        self._swap_out(native.after(gradients, native.read(self._swapped) > 0))
+        before = self.apply_inner([(self._caught_up(g, v), v) for g, v in pairs])
         self.update_averages([e for e in self._averages if e.row_clocks is None], before)
+
+    def _caught_up(self, gradient: Any, variable: Variable) -> Any:
+        """Catch up the rows about to change. That step is folded in at their next catch-up."""
+        entry, now = self._averages[self.position(variable)], self._now()
+        if entry.row_clocks is not None and isinstance(gradient, TouchedRows):
+            return gradient._replace(indices=entry.catch_up_rows(gradient.indices, self.share, now))
+        entry.catch_up(self.share, now)
+        return gradient
 
     def update_averages(self, entries: list[Average], before: Tensor) -> None:
         """Follow a call of the inner optimizer, which had made `before` real updates."""
@@ -145,19 +146,17 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         """Exchange the weights and their averages, exactly. A second call undoes it."""
         self._require_built()
         with uninterrupted():
-            if self.swapped:
-                self._swap_out()
-                self.swap_non_trainable(swapped_in=False)
-            else:
+            swap_in, always = not self.swapped, native.read(self._swapped) >= 0
+            if swap_in:
                 self.settle()
                 for entry in self._averages:
-                    entry.swap_in()
-                self._swapped.assign(1)
-                self.swap_non_trainable(swapped_in=True)
+                    entry.fill_stash()
+            native.exchange_if(always, [entry.swapped_pair() for entry in self._averages])
+            self._swapped.assign(int(swap_in))
+            self.swap_non_trainable(swap_in)
 
-    def _swap_out(self) -> None:
-        for entry in self._averages:
-            entry.swap_out()
+    def _swap_out(self, condition: Tensor) -> None:
+        native.exchange_if(condition, [entry.swapped_pair() for entry in self._averages])
         native.write(self._swapped, native.zeros_like(native.read(self._swapped)))
 
     @contextmanager
@@ -172,10 +171,10 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
             if self.swapped != was_swapped:
                 self.swap_weights()
 
-    def finalize_variable_values(self, var_list: list[Variable]) -> None:
+    def end_fit(self, variables: list[Variable]) -> None:
         if not self.swapped:  # else the inner optimizer might overwrite the averages
             self.settle()  # after `fit`, anything may set the weights
-            super().finalize_variable_values(var_list)
+            super().end_fit(variables)
 
     @property
     def averages_non_trainable(self) -> bool:

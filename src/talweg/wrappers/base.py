@@ -139,8 +139,8 @@ class OptimizerWrapper(RowAwareOptimizer):
     def scale_loss(self, loss: Tensor) -> Tensor:
         return self.inner_optimizer.scale_loss(loss)
 
-    def finalize_variable_values(self, var_list: list[Variable]) -> None:
-        self.inner_optimizer.finalize_variable_values(var_list)
+    def end_fit(self, variables: list[Variable]) -> None:
+        self.inner_optimizer.finalize_variable_values(variables)
 
     def tables(self) -> list[Variable]:
         return list(self.inner_optimizer.tables()) if self._wraps_ours else []

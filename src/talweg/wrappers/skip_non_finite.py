@@ -81,9 +81,12 @@ class SkipNonFinite(OptimizerWrapper):
             overrun = counted & (native.read(self.consecutive) > limit)
             native.raise_if(overrun, self._error(), self._overrun.set)
 
-    def finalize_variable_values(self, var_list: list[Variable]) -> None:
-        super().finalize_variable_values(var_list)
-        if self.max_consecutive is not None and int(self.consecutive) > self.max_consecutive:
+    def end_fit(self, variables: list[Variable]) -> None:
+        super().end_fit(variables)
+        if (
+            self.max_consecutive is not None
+            and int(self.consecutive.numpy()) > self.max_consecutive
+        ):
             self.consecutive.assign(0)  # so that a later `fit` can go on
             self._overrun.clear()
             reported, self._reported = self._reported, False
