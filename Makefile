@@ -27,6 +27,7 @@ check-install: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

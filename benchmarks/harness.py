@@ -56,12 +56,14 @@ def race(contenders, rounds):
 
 
 @contextlib.contextmanager
-def turn(steps):
+def turn(steps, then=lambda: None):
     """In a contender: wait for the turn, then report the milliseconds a step of the block."""
     input()
     start = time.perf_counter()
     yield
-    print(1000 * (time.perf_counter() - start) / steps, flush=True)
+    seconds = time.perf_counter() - start
+    then()  # untimed, and over before the next contender starts
+    print(1000 * seconds / steps, flush=True)
 
 
 def fit_in_turns(model, x, y, batch_size):

@@ -124,7 +124,7 @@ def report(backend, jit, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--rounds", type=int, default=9, help="each time is the median of so many")
+    parser.add_argument("--rounds", type=int, default=5, help="each time is the median of so many")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:

@@ -27,8 +27,8 @@ def run(seed, epochs):
     """One training run keeps both averages, so all scores come from the same trajectory."""
     keras.utils.set_random_seed(seed)
     images, labels = load_digits(return_X_y=True)
-    x, test_x, y, test_y = train_test_split(images / 16, labels, test_size=0.5, random_state=seed)
-    steps = len(x) // BATCH_SIZE + 1
+    x, test_x, y, test_y = train_test_split(images / 16, labels, train_size=896, random_state=seed)
+    steps = len(x) // BATCH_SIZE
     ema = MovingAverage(SGD(0.1, momentum=0.9, weight_decay=5e-3), average_decay=0.99)
     swa = SWA(ema, start_averaging=steps * epochs // 2, average_period=steps)
     model = network()

@@ -308,3 +308,15 @@ def test_shipped_transformers_on_vectors_and_scalars():
 def test_a_bad_argument_is_named_and_quoted(cls, name, value):
     with pytest.raises(ValueError, match=f"{name}={value}"):
         cls("sgd", **{name: value})
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_a_model_that_is_built_by_its_first_step(steps_per_execution):
+    def train(*first_layers):
+        dense = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([*first_layers, dense])
+        optimizer = wrap("MovingAverage-Lookahead", SGD(1e-4))
+        model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
+        return fit(model) + optimizer.averages()
+
+    assert_close(train(), train(keras.Input((3,))))

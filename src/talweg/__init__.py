@@ -1,13 +1,6 @@
 """The optimizer toolkit for Keras 3, on TensorFlow, JAX and PyTorch."""
 
-from talweg.startup import choose_installed_backend
-
-choose_installed_backend()
-
-from talweg import callbacks, layers, optimizers, schedules, transforms  # noqa: E402
-from talweg.batch_norm import refresh_batch_norm  # noqa: E402
-from talweg.engine.notices import SlowPathWarning, TalwegWarning  # noqa: E402
-from talweg.engine.rows import Rows  # noqa: E402
+from talweg import startup
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,9 +8,19 @@ __all__ = [
     "SlowPathWarning",
     "TalwegWarning",
     "callbacks",
+    "checkpoints",
     "layers",
     "optimizers",
     "refresh_batch_norm",
     "schedules",
     "transforms",
 ]
+
+if not startup.is_the_command():
+    startup.choose_installed_backend()
+
+    # Importing these registers their classes, so that Keras can load them.
+    from talweg import callbacks, checkpoints, layers, optimizers, schedules, transforms
+    from talweg.batch_norm import refresh_batch_norm
+    from talweg.engine.notices import SlowPathWarning, TalwegWarning
+    from talweg.engine.rows import Rows

@@ -26,6 +26,13 @@ def choose_installed_backend() -> None:
     )
 
 
+def is_the_command() -> bool:
+    """Whether this process is the `talweg` command, which must start without a back end."""
+    if sys.argv and sys.argv[0] == "-m":  # Python is still importing the module to run
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") in ("talweg", "talweg.cli")
+    return bool(sys.argv) and Path(sys.argv[0]).name in ("talweg", "talweg.exe")
+
+
 def _configured_backend() -> str:
     home = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser()
     try:

@@ -72,6 +72,14 @@ def concrete(x: Any) -> np.ndarray[Any, Any] | None:
     return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
 
 
+def host_bytes(x: Tensor) -> Any:
+    return np.asarray(x).ravel().view("uint8")
+
+
+def has_value(variable: Variable) -> bool:
+    return True
+
+
 def read(variable: Variable) -> Tensor:
     return variable.value
 

@@ -66,6 +66,12 @@ class Backend(Protocol):
     def concrete(self, x: Any) -> np.ndarray[Any, Any] | None:
         """The value of `x`, or None while it is being traced."""
 
+    def host_bytes(self, x: Tensor) -> Any:
+        """A buffer of the tensor's bytes, without a copy where it is on the host."""
+
+    def has_value(self, variable: Variable) -> bool:
+        """Whether the variable has been initialized; call it within `eagerly`."""
+
     def read(self, variable: Variable) -> Tensor:
         """The variable's value. On torch it shares the variable's memory."""
 

@@ -69,6 +69,14 @@ def _resource(variable: Variable) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def host_bytes(x: Tensor) -> Any:
+    return np.asarray(x).ravel().view("uint8")
+
+
+def has_value(variable: Variable) -> bool:
+    return not tf.executing_eagerly() or bool(_resource(variable).is_initialized())
+
+
 def read(variable: Variable) -> Tensor:
     return tf.convert_to_tensor(_resource(variable))
 

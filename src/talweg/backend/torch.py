@@ -33,7 +33,8 @@ lookup = torch_lookup.lookup
 expect_rows = torch_lookup.expect_rows
 
 DENSE_GRADIENT_CURE = (
-    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights, no DDP). "
+    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights, "
+    "no DDP). "
     "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. " + KERAS_LOSS_SCALER_CURE
 )
 
@@ -72,6 +73,14 @@ def nonzero_rows(x: Tensor) -> Tensor:
 
 def concrete(x: Any) -> np.ndarray[Any, Any] | None:
     return np.asarray(x.detach().cpu() if isinstance(x, torch.Tensor) else x)
+
+
+def host_bytes(x: Tensor) -> Any:
+    return x.cpu().reshape(-1).view(torch.uint8).numpy()
+
+
+def has_value(variable: Variable) -> bool:
+    return True
 
 
 def read(variable: Variable) -> Tensor:

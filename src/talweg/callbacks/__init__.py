@@ -1,6 +1,7 @@
 """Keras callbacks."""
 
 from talweg.callbacks.advance_epoch import AdvanceEpoch
+from talweg.callbacks.keep_checkpoints import KeepCheckpoints
 from talweg.callbacks.use_averages import UseAverages
 
-__all__ = ["AdvanceEpoch", "UseAverages"]
+__all__ = ["AdvanceEpoch", "KeepCheckpoints", "UseAverages"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from talweg.callbacks.building import build_optimizer
+from talweg.engine.building import build_optimizer
 from talweg.engine.epochs import EpochCounting
 from talweg.wrappers.base import find
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from talweg.batch_norm import refresh_batch_norm
-from talweg.callbacks.building import build_optimizer
+from talweg.engine.building import build_optimizer
 from talweg.engine.notices import TalwegWarning
 from talweg.wrappers.averaging import AveragedOptimizerWrapper
 from talweg.wrappers.base import find

@@ -26,6 +26,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         super().__init__(**arguments)
         self._notices = Notices()
         self._storage = Storage()
+        self._started = False
 
     def build_state(self, variables: list[Variable]) -> None:
         raise NotImplementedError
@@ -53,8 +54,24 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
             self._storage.before_build = self.stored_variables()
             super().build(variables)
             self.build_state(variables)
-            if waiting := self._storage.take_waiting():
-                self.load_own_variables(waiting)
+        self.start()
+
+    def start(self) -> None:
+        """Give the state its first values, as soon as the weights have theirs.
+
+        A weight created while TensorFlow traces a step gets its value only for the second trace.
+        """
+        if self._started:
+            return
+        with native.eagerly():
+            if all(map(native.has_value, keras_private.built_variables(self))):
+                self.start_state()
+                self._started = True
+                if waiting := self._storage.take_waiting():
+                    self.load_own_variables(waiting)
+
+    def start_state(self) -> None:
+        """Set the state that starts from the weights."""
 
     def add_slot(self, variable: Variable, name: str, initial: float = 0.0) -> Variable:
         """Add state shaped and placed like `variable`, in its working dtype."""
@@ -113,6 +130,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
                 f"Received: {len(grads)} gradients for {len(variables)} variables"
             )
         self.build(variables)
+        self.start()
         known = keras_private.built_variables(self)
         return [known[self.position(variable)] for variable in variables]
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -49,3 +49,9 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         reject(name, value, "True or False")
     return bool(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if value not in choices:
+        reject(name, value, "one of " + ", ".join(map(repr, choices)))
+    return str(value)

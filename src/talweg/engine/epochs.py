@@ -60,6 +60,6 @@ class EpochCounting(RowAwareOptimizer):
         if not moved:
             self._notices.warn(
                 f"The epoch clock of {self.name!r} did not move during `fit`, so its schedule "
-                f"stood at epoch {int(self._epochs.numpy())}. Pass `talweg.callbacks.AdvanceEpoch()` to "
-                "`fit`, or give the optimizer the right `steps_per_epoch`."
+                f"stood at epoch {int(self._epochs.numpy())}. Pass `fit` the callback "
+                "`talweg.callbacks.AdvanceEpoch()`, or set the right `steps_per_epoch`."
             )

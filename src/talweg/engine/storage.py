@@ -41,6 +41,8 @@ class Storage:
         keys = list(store.keys())
         saved = [store[str(position)] for position in range(sum(key.isdigit() for key in keys))]
         variables = optimizer.stored_variables()
+        if not keys:  # a file of weights alone
+            return None
         self._waiting = {}
         if not optimizer.built and len(saved) > len(variables):
             self._waiting = {key: np.array(store[key]) for key in keys}

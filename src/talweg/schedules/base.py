@@ -61,12 +61,6 @@ def cosine(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
 CURVES = {"linear": linear, "cosine": cosine}
 
 
-def checked_choice(name: str, value: Any, choices: Sequence[str]) -> str:
-    if value not in choices:
-        checks.reject(name, value, "one of " + ", ".join(map(repr, choices)))
-    return str(value)
-
-
 def checked_schedule(name: str, value: Any) -> Any:
     return value if callable(value) else checks.non_negative(name, value)
 

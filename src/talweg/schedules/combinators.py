@@ -10,7 +10,6 @@ from talweg.schedules.base import (
     CURVES,
     Schedule,
     checked_boundaries,
-    checked_choice,
     checked_list,
     checked_schedule,
     evaluate,
@@ -98,7 +97,7 @@ class AnnealThenHold(Schedule):
         self.hold_learning_rate = checks.non_negative("hold_learning_rate", hold_learning_rate)
         self.start_step = checks.integer("start_step", start_step)
         self.anneal_steps = checks.integer("anneal_steps", anneal_steps)
-        self.curve = checked_choice("curve", curve, list(CURVES))
+        self.curve = checks.choice("curve", curve, list(CURVES))
 
     def value(self, step: Tensor) -> Tensor:
         rate = evaluate(self.schedule, native.minimum(step, float(self.start_step)))

@@ -7,7 +7,6 @@ from talweg.engine import checks
 from talweg.engine.config import register
 from talweg.schedules.base import (
     Schedule,
-    checked_choice,
     constant,
     linear,
 )
@@ -35,7 +34,7 @@ class Cycle(Schedule):
             "maximal_learning_rate", maximal_learning_rate
         )
         self.step_size = checks.positive("step_size", step_size)
-        self.scale_mode = checked_choice("scale_mode", scale_mode, ["cycle", "iterations"])
+        self.scale_mode = checks.choice("scale_mode", scale_mode, ["cycle", "iterations"])
         self.name = name or type(self).__name__
 
     def scale(self, x: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from talweg.engine.config import register
 from talweg.schedules.base import (
     CURVES,
     Schedule,
-    checked_choice,
     progress,
 )
 
@@ -33,7 +32,7 @@ class OneCycle(Schedule):
         self.pct_start = checks.fraction("pct_start", pct_start)
         self.div_factor = checks.positive("div_factor", div_factor)
         self.final_div_factor = checks.positive("final_div_factor", final_div_factor)
-        self.curve = checked_choice("curve", curve, list(CURVES))
+        self.curve = checks.choice("curve", curve, list(CURVES))
 
     def value(self, step: Tensor) -> Tensor:
         curve, peak = CURVES[self.curve], self.max_learning_rate
@@ -61,7 +60,7 @@ class WarmupStableDecay(Schedule):
         self.stable_steps = checks.integer("stable_steps", stable_steps)
         self.decay_steps = checks.integer("decay_steps", decay_steps)
         self.end_learning_rate = checks.non_negative("end_learning_rate", end_learning_rate)
-        self.curve = checked_choice("curve", curve, list(CURVES))
+        self.curve = checks.choice("curve", curve, list(CURVES))
 
     def value(self, step: Tensor) -> Tensor:
         share = progress(step, self.warmup_steps + self.stable_steps, self.decay_steps)

@@ -17,7 +17,7 @@ class Average:
 
     Attributes:
         row_clocks: For a table averaged lazily, the update that each row's average is as of.
-        stash: Takes the average's part in a swap with a half-precision weight, which would round it.
+        stash: Stands in for the average in a swap with a half-precision weight, which rounds.
     """
 
     weight: Variable

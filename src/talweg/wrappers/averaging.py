@@ -63,14 +63,17 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def _add_average(self, weight: Variable, is_lazy: bool) -> Average:
         entry = Average(weight, self.add_slot(weight, "average"), working_dtype(weight))
-        if not self.starts_at_zero:
-            native.write(entry.average, native.copy(entry.read_weight()))
         if is_lazy:
             entry.row_clocks = self.add_counter(f"{entry.average.name}_clocks", weight.shape[:1])
             native.write(entry.row_clocks, native.read(entry.row_clocks) + self._now())
         if keras.backend.standardize_dtype(weight.dtype) != entry.dtype:
             entry.stash = self.add_variable_from_reference(weight, "stash")
         return entry
+
+    def start_state(self) -> None:
+        super().start_state()
+        for entry in () if self.starts_at_zero else self._averages:
+            native.write(entry.average, native.copy(entry.read_weight()))
 
     def _now(self) -> Tensor:
         return native.tensor(self.iterations)

@@ -165,6 +165,10 @@ class OptimizerWrapper(RowAwareOptimizer):
         if not self._wraps_ours and schedule_of(self.inner_optimizer) is not None:
             self._rate_scale.build(self)
 
+    def start_state(self) -> None:
+        if self._wraps_ours:
+            self.inner_optimizer.start()
+
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Tensor:
         super().apply_gradients(grads_and_vars)
         return self.iterations

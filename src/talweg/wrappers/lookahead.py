@@ -42,12 +42,15 @@ class Lookahead(OptimizerWrapper):
     def build_state(self, variables: list[Variable]) -> None:
         super().build_state(variables)
         self._slow = [self.add_slot(variable, "slow") for variable in variables]
-        for slow, variable in zip(self._slow, variables, strict=True):
-            native.write(slow, native.copy(native.read(variable)))
         for table in self.tables():
             self._notices.slow_path(
                 table, "each of Lookahead's syncs visits every row. Raise `sync_period`."
             )
+
+    def start_state(self) -> None:
+        super().start_state()
+        for slow, variable in zip(self._slow, keras_private.built_variables(self), strict=True):
+            native.write(slow, native.copy(native.read(variable)))
 
     def apply_pairs(self, pairs: Pairs) -> None:
         before = self.apply_inner(pairs)

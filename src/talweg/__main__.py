@@ -1,0 +1,7 @@
+"""`python -m talweg`."""
+
+import sys
+
+from talweg.cli import main
+
+sys.exit(main())

@@ -1,0 +1,7 @@
+"""Checkpoints that keep the best K, survive a kill, and resume exactly."""
+
+from talweg.checkpoints.saver import ModelSaver
+from talweg.store.files import CheckpointError
+from talweg.store.ranking import Candidate
+
+__all__ = ["Candidate", "CheckpointError", "ModelSaver"]

@@ -1,0 +1,48 @@
+"""Durable file operations."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+class CheckpointError(OSError):
+    """A checkpoint could not be written or read."""
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def publish(temporary: Path, final: Path) -> str:
+    """Sync a finished file, give it its final name for good, and return its checksum."""
+    with ThreadPoolExecutor(1) as pool:
+        checksum = pool.submit(sha256, temporary)  # while the disk is busy
+        sync(temporary)
+    os.replace(temporary, final)
+    sync(final.parent)
+    return checksum.result()
+
+
+def damage(path: Path, size: int, checksum: str) -> str | None:
+    """What is wrong with a file, if anything."""
+    try:
+        if path.is_symlink():
+            return "it has been replaced by a link"
+        if path.stat().st_size != size:
+            return f"it has {path.stat().st_size} bytes, not {size}"
+        return None if sha256(path) == checksum else "its checksum differs"
+    except OSError as error:
+        return f"it cannot be read ({error.strerror})"
