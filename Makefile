@@ -12,9 +12,14 @@ demo: .venv/.demo-$(BACKEND)
 test: lint check-install
 	$(MAKE) --jobs=$(JOBS) --keep-going $(BACKENDS:%=test-%)
 
+# Most of the tests' time goes into compiling tiny programs, which these flags halve.
+QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 \
+	--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
+
 # Each back end's report is printed whole, once it has finished.
 $(BACKENDS:%=test-%): test-%: .venv/.dev
-	@KERAS_BACKEND=$* OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider > .venv/$*.log 2>&1; \
+	@KERAS_BACKEND=$* OMP_NUM_THREADS=1 XLA_FLAGS="$(QUICK_XLA)" \
+		$(BIN)/pytest -q -p no:cacheprovider > .venv/$*.log 2>&1; \
 	status=$$?; echo "== $*"; cat .venv/$*.log; exit $$status
 
 lint: .venv/.dev
@@ -28,6 +33,7 @@ check-install: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/missing.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

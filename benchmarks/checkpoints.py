@@ -1,14 +1,12 @@
 """The time of a checkpoint against a plain `model.save` plus fsync, and over a long run."""
 
-import argparse
-import json
 import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from harness import BACKENDS, Contender, describe_machine, race, turn, verdict
+from harness import Contender, command_line, race, turn, verdict
 
 
 def model_of(megabytes):
@@ -69,15 +67,7 @@ def measure(kind, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.measure:
-        measure(**arguments.measure)
-        return
-    print(describe_machine())
+    arguments = command_line(__doc__, measure, rounds=5)
     with tempfile.TemporaryDirectory(dir=".") as root:
 
         def enter(backend, kind):

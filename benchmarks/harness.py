@@ -1,5 +1,6 @@
 """What the benchmarks share: contenders in processes of their own, taking turns."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -91,3 +92,17 @@ def verdict(label, value, bound, at_least=False):
     met = value >= bound if at_least else value <= bound
     target = f"{'at least' if at_least else 'at most'} {bound}"
     print(f"  {label:<52}{value:8.2f}   {target:<14}{'met' if met else 'MISSED'}", flush=True)
+
+
+def command_line(description, measure, rounds):
+    """The parent's arguments. In a contender it runs `measure` instead, and exits."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--rounds", type=int, default=rounds, help="turns for each median")
+    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        measure(**arguments.measure)
+        sys.exit()
+    print(describe_machine())
+    return arguments

@@ -1,12 +1,10 @@
 """The table benchmark: two embedding tables and a small dense head, trained through `fit`."""
 
-import argparse
-import json
 import threading
 
 import numpy as np
 import psutil
-from harness import BACKENDS, Contender, describe_machine, fit_in_turns, race, turn, verdict
+from harness import Contender, command_line, fit_in_turns, race, turn, verdict
 
 BATCH = 4096
 GIGABYTE = 1e9
@@ -122,15 +120,7 @@ def report(backend, jit, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--rounds", type=int, default=5, help="each time is the median of so many")
-    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.measure:
-        measure(**arguments.measure)
-        return
-    print(describe_machine())
+    arguments = command_line(__doc__, measure, rounds=5)
     for backend in arguments.backends:
         for jit in ("auto", True) if backend == "tensorflow" else ("auto",):
             report(backend, jit, arguments.rounds)

@@ -34,6 +34,16 @@ def test_keras_nested_layers():
     assert inner in model._flatten_layers()
 
 
+def test_keras_metric_direction():
+    assert keras.metrics.AUC()._direction == "up"
+
+
+@pytest.mark.backend("tensorflow")
+def test_keras_logits():
+    logits = keras.ops.ones(1)
+    assert keras.activations.sigmoid(logits)._keras_logits is logits
+
+
 def test_keras_variable():
     assert variable([1.0])._value is not None
     assert variable([1.0])._layout is None
@@ -78,7 +88,9 @@ def test_torch_unmerged_parts():
 
 
 def test_hooks_and_frameworks_stay_in_their_places():
-    hook = re.compile(rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_layout|_value|_flatten_layers)\b")
+    hook = re.compile(
+        rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_direction|_keras_logits|_layout|_value|_flatten_layers)\b"
+    )
     framework = re.compile(r"^\s*(import|from) (jax|tensorflow|torch)\b", re.MULTILINE)
     for path in SOURCE.rglob("*.py"):
         text = path.read_text()

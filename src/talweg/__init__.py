@@ -10,6 +10,9 @@ __all__ = [
     "callbacks",
     "checkpoints",
     "layers",
+    "losses",
+    "metrics",
+    "nan",
     "optimizers",
     "refresh_batch_norm",
     "schedules",
@@ -20,7 +23,17 @@ if not startup.is_the_command():
     startup.choose_installed_backend()
 
     # Importing these registers their classes, so that Keras can load them.
-    from talweg import callbacks, checkpoints, layers, optimizers, schedules, transforms
+    from talweg import (
+        callbacks,
+        checkpoints,
+        layers,
+        losses,
+        metrics,
+        nan,
+        optimizers,
+        schedules,
+        transforms,
+    )
     from talweg.batch_norm import refresh_batch_norm
     from talweg.engine.notices import SlowPathWarning, TalwegWarning
     from talweg.engine.rows import Rows

@@ -61,7 +61,7 @@ class AdaptiveGradientClipping(_UnitWise):
 
     def transform(self, gradient: Tensor, weight: Tensor, axes: list[int]) -> Tensor:
         def norm(x: Tensor) -> Tensor:
-            return native.sqrt(native.total(x * x, axes))
+            return native.sqrt(native.total(x * x, axes, keepdims=True))
 
         limit = self.clipping * native.maximum(
             norm(native.cast_like(weight, gradient)), self.epsilon
@@ -80,4 +80,4 @@ class GradientCentralization(_UnitWise):
         size = math.prod(weight.shape[axis] for axis in axes)
         if len(weight.shape) < 2 or size == 1:
             return gradient
-        return gradient - native.total(gradient, axes) / size
+        return gradient - native.total(gradient, axes, keepdims=True) / size

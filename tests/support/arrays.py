@@ -102,3 +102,23 @@ def compiled_apply(optimizer, variables, xla=True):
 
     apply.traces = traces
     return apply
+
+
+def gradients_of(function, *arguments):
+    """The gradient of a scalar function for each of its tensors; it can be nested."""
+    if BACKEND == "jax":
+        import jax
+
+        return list(jax.grad(function, range(len(arguments)))(*arguments))
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            tape.watch(arguments)
+            value = function(*arguments)
+        return tape.gradient(value, list(arguments), unconnected_gradients="zero")
+    import torch
+
+    arguments = [x if x.requires_grad else x.clone().requires_grad_() for x in arguments]
+    value = function(*arguments)
+    return list(torch.autograd.grad(value, arguments, create_graph=True, materialize_grads=True))

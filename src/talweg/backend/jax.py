@@ -60,8 +60,12 @@ def all_finite(x: Tensor) -> Tensor:
     return jnp.isfinite(x).all()
 
 
-def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    return jnp.sum(x, axes, keepdims=axes is not None)
+def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return jnp.sum(x, axes, keepdims=keepdims)
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    return jnp.expand_dims(x, axis)
 
 
 def nonzero_rows(x: Tensor) -> Tensor:
@@ -202,6 +206,10 @@ def _xor_if(condition: Tensor, targets: list[Tensor], others: list[Tensor]) -> l
         return [xor(turn, *pair) for pair in zip(values, others, strict=True)]
 
     return list(jax.lax.fori_loop(0, condition.astype("int32"), xor_all, targets))
+
+
+def summed_replicas() -> int:
+    return 1
 
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

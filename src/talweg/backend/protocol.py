@@ -57,8 +57,11 @@ class Backend(Protocol):
     def all_finite(self, x: Tensor) -> Tensor:
         """A scalar that is false if there is any NaN or infinity."""
 
-    def total(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-        """Sum everything to a scalar, or over `axes`, which are kept with length 1."""
+    def total(self, x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        """Sum everything, or over `axes`."""
+
+    def expand_dims(self, x: Tensor, axis: int) -> Tensor:
+        """Insert an axis of length 1."""
 
     def nonzero_rows(self, x: Tensor) -> Tensor:
         """A vector that is true where a row holds anything but zeros."""
@@ -128,6 +131,9 @@ class Backend(Protocol):
 
     def exchange_if(self, condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
         """Exchange the values within each pair of like variables, if a scalar is true."""
+
+    def summed_replicas(self) -> int:
+        """How many replicas' losses are summed, so that each must divide a mean by it."""
 
     def across_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
         """Run `action` once for all replicas, on the sum of their gradients."""

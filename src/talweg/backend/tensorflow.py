@@ -52,8 +52,12 @@ def all_finite(x: Tensor) -> Tensor:
     return tf.reduce_all(tf.math.is_finite(x))
 
 
-def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    return tf.reduce_sum(x, axes, keepdims=axes is not None)
+def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return tf.reduce_sum(x, axes, keepdims=keepdims)
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    return tf.expand_dims(x, axis)
 
 
 def nonzero_rows(x: Tensor) -> Tensor:
@@ -226,6 +230,10 @@ def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -
             write(second, held)
 
     run_if(condition, exchange, [])
+
+
+def summed_replicas() -> int:
+    return int(tf.distribute.get_strategy().num_replicas_in_sync)
 
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

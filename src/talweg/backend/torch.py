@@ -57,10 +57,14 @@ def all_finite(x: Tensor) -> Tensor:
     return x.isfinite().all()
 
 
-def total(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
     if axes is None:
         return x.sum()
-    return x.sum(tuple(axes), keepdim=True) if axes else x
+    return x.sum(tuple(axes), keepdim=keepdims) if axes else x
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    return x.unsqueeze(axis)
 
 
 def nonzero_rows(x: Tensor) -> Tensor:
@@ -172,6 +176,10 @@ def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -
         held = copy(read(first))
         write(first, read(second))
         write(second, held)
+
+
+def summed_replicas() -> int:
+    return 1
 
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

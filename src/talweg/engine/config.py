@@ -1,7 +1,7 @@
 """Configs read off constructor signatures, so that no class writes `get_config` by hand."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import keras
@@ -11,8 +11,17 @@ Registered = TypeVar("Registered")
 
 def register(cls: Registered) -> Registered:
     """Make a class or function loadable under the package name `talweg`."""
-    keras.saving.register_keras_serializable(package="talweg")(cls)
-    return cls
+    return register_as(None)(cls)
+
+
+def register_as(name: str | None) -> Callable[[Registered], Registered]:
+    """`register` for a class whose own name is taken: Keras would let the later one win."""
+
+    def decorate(cls: Registered) -> Registered:
+        keras.saving.register_keras_serializable("talweg", name)(cls)
+        return cls
+
+    return decorate
 
 
 def constructor_config(instance: object, stop_at: type) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 Each is named in `tests/test_private_hooks.py`, so a Keras release that moves one fails there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from talweg.backend import Variable
+from talweg.backend import Tensor, Variable
 
 
 def call_counter(optimizer: Any) -> Variable:
@@ -69,3 +69,18 @@ def all_layers(model: Any) -> list[Any]:
 def is_detached(optimizer: Any) -> bool:
     """Whether JAX's `fit` holds the state; it never hands it back if its first step fails."""
     return any(variable._value is None for variable in optimizer.variables)
+
+
+def with_logits(function: Callable[[Tensor], Tensor], prediction: Tensor) -> Tensor:
+    """Map a prediction, and the logits that Keras's cross-entropies look for on it."""
+    result = function(prediction)
+    logits = getattr(prediction, "_keras_logits", None)
+    if logits is not None and result is not prediction:
+        result._keras_logits = function(logits)
+    return result
+
+
+def copy_direction(source: Any, target: Any) -> None:
+    """Whether more of a metric is better, which `mode="auto"` in Keras's callbacks reads."""
+    if hasattr(source, "_direction"):
+        target._direction = source._direction

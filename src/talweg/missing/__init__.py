@@ -1,0 +1,1 @@
+"""What `losses.IgnoreMissing` and `metrics.IgnoreMissing` share."""
