@@ -13,8 +13,9 @@ test: lint check-install
 	$(MAKE) --jobs=$(JOBS) --keep-going $(BACKENDS:%=test-%)
 
 # Most of the tests' time goes into compiling tiny programs, which these flags halve.
-QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 \
-	--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
+QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_parallel_codegen_split_count=1
+test-jax: QUICK_XLA += --xla_cpu_use_fusion_emitters=false
 
 # Each back end's report is printed whole, once it has finished.
 $(BACKENDS:%=test-%): test-%: .venv/.dev

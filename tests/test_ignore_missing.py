@@ -269,7 +269,7 @@ def test_several_outputs_train_compiled_and_reload(jit_compile, tmp_path):
     }
     model = keras.Model(x, outputs)
     model.compile(
-        keras.optimizers.SGD(0.5),
+        keras.optimizers.SGD(1.0),
         {
             "values": losses.IgnoreMissing("mse"),
             "classes": losses.IgnoreMissing("sparse_categorical_crossentropy", missing_value=-1),
@@ -284,7 +284,7 @@ def test_several_outputs_train_compiled_and_reload(jit_compile, tmp_path):
         jit_compile=jit_compile,
     )
     y = {"values": np.where(GAPS, nan, ONE_HOT), "classes": np.where(WHOLE, CLASSES, -1)}
-    model.fit(ONE_HOT, y, batch_size=5, epochs=6, shuffle=False, verbose=0)
+    model.fit(ONE_HOT, y, batch_size=6, epochs=20, shuffle=False, verbose=0)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     loaded.jit_compile = False

@@ -9,6 +9,7 @@ __all__ = [
     "TalwegWarning",
     "callbacks",
     "checkpoints",
+    "config",
     "layers",
     "losses",
     "metrics",
@@ -26,6 +27,7 @@ if not startup.is_the_command():
     from talweg import (
         callbacks,
         checkpoints,
+        config,
         layers,
         losses,
         metrics,

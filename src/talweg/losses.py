@@ -71,13 +71,13 @@ class IgnoreMissing(keras.losses.Loss):
         values, observed = self._values(*gaps.converted(y_true, y_pred, self.dtype))
         values = native.tensor(values, "float64" if self.dtype == "float64" else "float32")
         axis = self._axis if self._kind is Kind.ELEMENT else -1
-        counts = native.cast_like(observed, values) * gaps.aligned(mask, values, axis)
-        weights = counts
+        if len(mask.shape):
+            observed = observed & (gaps.aligned(mask, values, axis) > 0)
+        counts = weights = native.cast_like(observed, values)
+        values = native.where(observed, values, 0.0)
         if sample_weight is not None:
-            weights = native.where(
-                counts > 0, counts * gaps.aligned(sample_weight, values, axis), 0.0
-            )
-        values = native.where(counts > 0, values, 0.0) * weights
+            weights = native.where(observed, gaps.aligned(sample_weight, values, axis), 0.0)
+            values = values * weights
         return native.tensor(self._reduced(values, counts, weights), self.dtype)
 
     def call(self, y_true: Any, y_pred: Any) -> Tensor:

@@ -9,14 +9,17 @@ from pathlib import Path
 BACKENDS = ("tensorflow", "jax", "torch")
 
 
-def choose_installed_backend() -> None:
-    """Point Keras at an installed back end, where its default would fail to import."""
+def choose_installed_backend(quickest: bool = False) -> None:
+    """Point Keras at an installed back end, where its default would fail to import.
+
+    With `quickest`, any will do, so it takes the one that starts soonest.
+    """
     if "keras" in sys.modules or os.environ.get("KERAS_BACKEND"):
         return
     configured = _configured_backend()
-    if configured not in BACKENDS or find_spec(configured):
+    if not quickest and (configured not in BACKENDS or find_spec(configured)):
         return
-    for name in BACKENDS:
+    for name in ("jax", "torch", "tensorflow") if quickest else BACKENDS:
         if find_spec(name):
             os.environ["KERAS_BACKEND"] = name
             return

@@ -19,7 +19,7 @@ from support.arrays import (
     tensor,
     variable,
 )
-from support.catalogue import ALL, EXPORTED, RULES, each
+from support.catalogue import ALL, ELEMENT_WISE, EXPORTED, RULES, each
 from support.numpy_rules import MaskedDenseModel
 from support.streams import gradients, initial_variables, run
 
@@ -58,7 +58,7 @@ def test_dense_numbers_and_state_are_those_of_keras(make, options):
     theirs = getattr(keras.optimizers, make.func.__name__)(**make.keywords | options)
     assert_close(run(ours, "dense"), run(theirs, "dense"), atol=1e-5)
     if "use_ema" not in options and BACKEND != "torch":  # there Keras's SGD flips its sign
-        assert_close(ours.variables, theirs.variables, atol=1e-5)
+        assert_close(ours.stored_variables(), theirs.variables, atol=1e-5)
 
 
 # Five ids a step, so that shapes stay the same; quarters, so that repeated ids can cancel.
@@ -92,7 +92,7 @@ def test_sparse_equals_dense(make, lazy):
 
 
 @pytest.mark.parametrize("form", ["rows", "dense"])
-@each(RULES)
+@each(ELEMENT_WISE)
 def test_an_untouched_row_keeps_its_weight_and_state_bit_for_bit(make, form):
     optimizer, variables = make(lazy=True, weight_decay=0.5), initial_variables()
     for number, step in enumerate(gradients(form=form, steps=6), start=1):
@@ -103,6 +103,12 @@ def test_an_untouched_row_keeps_its_weight_and_state_bit_for_bit(make, form):
     after = snapshot(row_shaped)
     assert_identical([x[4:] for x in after], [x[4:] for x in before])
     assert np.all(after[0][:4] != before[0][:4])
+
+
+@each({name: make for name, make in RULES.items() if name not in ELEMENT_WISE})
+def test_a_whole_tensor_rule_refuses_lazy_with_the_reason(make):
+    with pytest.raises(ValueError, match=f"{make.func.__name__} needs .*lazy='table'"):
+        make.func(**make.keywords, lazy="table")
 
 
 @each(ALL)

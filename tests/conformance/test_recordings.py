@@ -26,6 +26,10 @@ def sign_optimizer(cls):
     return make
 
 
+def plain(cls):
+    return lambda case, **arguments: cls(**arguments)
+
+
 def lazy(cls):
     return lambda case, **arguments: cls(lazy="table", **arguments)
 
@@ -47,7 +51,10 @@ FAMILIES = {
     "tfa_lookahead_sgd": around_sgd(optimizers.Lookahead),
     "tfa_movingaverage": around_sgd(optimizers.MovingAverage),
     "tfa_swa": around_sgd(optimizers.SWA),
-    "mamgd": lambda case, **arguments: optimizers.MAMGD(**arguments),
+    "garden_adamweightdecay": plain(optimizers.AdamWeightDecay),
+    "garden_lamb": plain(optimizers.LAMB),
+    "garden_lars": plain(optimizers.LARS),
+    "mamgd": plain(optimizers.MAMGD),
     "tf1_lazyamsgrad": lazy(optimizers.LazyAMSGrad),
     "tf1_lazynadam": nadam,
     "tf_addsign": sign_optimizer(optimizers.AddSign),

@@ -21,18 +21,30 @@ _VARIANTS = {
     "RMSprop": [{}, {"momentum": 0.5, "centered": True}],
     "Nadam": [{}, {"schedule_decay": None}],
     "MAMGD": [{}, {"curvature": True, "k": 0.1, "epsilon": 0.5}],
+    "LARS": [{"eeta": 0.25, "nesterov": True}, {"eeta": 0.25, "classic_momentum": False}],
     "PowerSign": [
         {},
         {"alpha": 2.0, "sign_decay": keras.optimizers.schedules.PolynomialDecay(1.0, 8, 0.0)},
     ],
 }
 
+
+class _NeverLazy(partial):
+    """A whole-tensor rule refuses `lazy`, and takes the same tests without it."""
+
+    def __call__(self, lazy=None, **options):
+        return super().__call__(**options)
+
+
 RULES = {
-    "-".join([name, *variant]): partial(cls, learning_rate=0.0625, **variant)
+    "-".join([name, *variant]): (_NeverLazy if cls.whole_tensor_need else partial)(
+        cls, learning_rate=0.0625, **variant
+    )
     for name, cls in EXPORTED.items()
     if issubclass(cls, RuleOptimizer)
     for variant in _VARIANTS.get(name, [{}])
 }
+ELEMENT_WISE = {name: make for name, make in RULES.items() if not make.func.whole_tensor_need}
 
 _WRAPPER_ARGUMENTS = {
     "EpochClock": {"steps_per_epoch": 2},

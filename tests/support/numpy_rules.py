@@ -76,7 +76,34 @@ def mamgd(h, s, w, g, lr, t):
     return lr * (1 - b2**t) / (1 - b1**t) * m / (np.sqrt(secant**2 + v) + h.epsilon)
 
 
+def _corrected_moments(h, s, g, t):
+    m, v = _moments(s, g, h.beta_1, h.beta_2)
+    return m / (1 - h.beta_1**t), v / (1 - h.beta_2**t)
+
+
+def _trust(w, u, coefficient=1.0):
+    size, length = np.linalg.norm(w), np.linalg.norm(u)
+    return coefficient * size / length if size and length else 1.0
+
+
+def lamb(h, s, w, g, lr, t):
+    m, v = _corrected_moments(h, s, g, t)
+    u = m / (np.sqrt(v) + h.epsilon) + (h.weight_decay or 0) * w
+    return lr * _trust(w, u) * u
+
+
+def lars(h, s, w, g, lr, t):
+    g = g + (h.weight_decay or 0) * w
+    if h.classic_momentum:
+        return sgd(h, s, w, g, lr * _trust(w, g, h.eeta), t)
+    d = sgd(h, s, w, g, 1.0, t)
+    return lr * _trust(w, d, h.eeta) * d
+
+
+WITH_OWN_DECAY = [lamb, lars]
 RULES = {
+    "LAMB": lamb,
+    "LARS": lars,
     "SGD": sgd,
     "Adam": adam,
     "Adagrad": adagrad,
@@ -105,9 +132,10 @@ class MaskedDenseModel:
         h = self.h
         touched = np.any(gradients[0] != 0, axis=1, keepdims=True)
         for i, g in enumerate(self._clipped([g / (h.loss_scale_factor or 1) for g in gradients])):
-            mask = touched if i == 0 else True
+            mask = touched if i == 0 and h.lazy else True
             old, slots = self.weights[i], self.slots[i].copy()
-            decayed = old * (1 - self.rate * (h.weight_decay or 0))
+            decay = 0 if self.rule in WITH_OWN_DECAY else h.weight_decay or 0
+            decayed = old * (1 - self.rate * decay)
             new = decayed - self.rule(h, slots, decayed, g, self.rate, self.t)
             self.weights[i] = np.where(mask, new, old)
             for name, value in slots.items():
@@ -115,11 +143,15 @@ class MaskedDenseModel:
 
     def _clipped(self, gradients):
         h = self.h
+        if getattr(h, "gradient_clip_norm", 0):
+            gradients = _clipped_together(gradients, h.gradient_clip_norm)
         if h.clipvalue:
             return [np.clip(g, -h.clipvalue, h.clipvalue) for g in gradients]
         if h.clipnorm:
             return [g / max(1, np.linalg.norm(g) / h.clipnorm) for g in gradients]
-        if h.global_clipnorm:
-            norm = np.sqrt(sum((g**2).sum() for g in gradients))
-            return [g / max(1, norm / h.global_clipnorm) for g in gradients]
-        return gradients
+        return _clipped_together(gradients, h.global_clipnorm) if h.global_clipnorm else gradients
+
+
+def _clipped_together(gradients, limit):
+    norm = np.sqrt(sum((g**2).sum() for g in gradients))
+    return [g / max(1, norm / limit) for g in gradients]

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -55,3 +56,14 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if value not in choices:
         reject(name, value, "one of " + ", ".join(map(repr, choices)))
     return str(value)
+
+
+def patterns(name: str, value: Any) -> list[str] | None:
+    """None, or regular expressions; a single one need not come in a list."""
+    if value is None:
+        return None
+    try:
+        listed = [value] if isinstance(value, str) else list(value)
+        return [re.compile(pattern).pattern for pattern in listed]
+    except (re.error, TypeError) as error:
+        reject(name, value, f"a list of regular expressions ({error})")

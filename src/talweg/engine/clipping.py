@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from talweg.backend import Tensor, native
 from talweg.engine.rows import Gradient, map_values, scaled, values_of
+from talweg.engine.variables import widest_dtype
 
 
 def clip_each_by_value(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:
@@ -20,7 +21,10 @@ def clip_each_by_norm(gradients: Sequence[Gradient], limit: float) -> list[Gradi
     ]
 
 
-def clip_by_global_norm(gradients: Sequence[Gradient], limit: float, dtype: str) -> list[Gradient]:
+def clip_by_global_norm(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:
+    if not gradients:
+        return []
+    dtype = widest_dtype(map(values_of, gradients))
     norm = native.sqrt(sum(native.tensor(_squared_norm(g), dtype) for g in gradients))
     # As in Keras, an infinite norm gives NaN, not a step of zero that would hide it.
     factor = limit / native.maximum(norm, limit) + (norm - norm)

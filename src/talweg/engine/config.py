@@ -43,6 +43,9 @@ def constructor_config(instance: object, stop_at: type) -> dict[str, Any]:
 
 
 def _serialized(instance: object, name: str) -> Any:
+    # For an argument that shares its name with a method.
+    if hasattr(instance, f"_{name}_argument"):
+        name = f"_{name}_argument"
     if not hasattr(instance, name):
         raise AttributeError(
             f"To be saved, {type(instance).__name__} must keep its argument `{name}` "

@@ -10,6 +10,12 @@ from talweg.engine import checks
 from talweg.engine.variables import name_of, path_of
 
 
+def path_matches(variable: Variable, patterns: Sequence[str] | None) -> bool:
+    """Patterns that were written for TensorFlow's names may expect ":0" at the end."""
+    path = path_of(variable)
+    return any(re.search(p, path) or re.search(p, f"{path}:0") for p in patterns or ())
+
+
 @dataclass
 class DecayExclusions:
     """Name patterns, and single variables: as objects, or as a config names them."""
@@ -20,11 +26,7 @@ class DecayExclusions:
     positions: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        for name in self.names:
-            try:
-                re.compile(name)
-            except (re.error, TypeError):
-                checks.reject("var_names", self.names, "a list of regular expressions")
+        checks.patterns("var_names", self.names)
 
     def resolve(self, variables: Sequence[Variable]) -> list[bool]:
         """Whether each variable is excluded.

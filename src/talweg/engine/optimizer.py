@@ -17,13 +17,13 @@ from talweg.engine.options import LearningRate, Options, checked_learning_rate, 
 from talweg.engine.parameter import Parameter, Update
 from talweg.engine.rate_scale import RateScale, schedule_of
 from talweg.engine.rows import Gradient, TouchedRows, is_sparse, map_values, standardize
-from talweg.engine.step import State, Step
+from talweg.engine.step import State, Step, Traits
 from talweg.engine.storage import NamedState
 from talweg.engine.variables import is_overwritten, widest_dtype, working_dtype
 
 
 class RuleOptimizer(RowAwareOptimizer):
-    """Runs one pure, element-wise rule: densely, or on the touched rows of tables.
+    """Runs one pure rule: densely, or on the touched rows of tables.
 
     A subclass keeps each constructor argument as an attribute of the same name, declares its
     state in `slots`, and gives its update in `rule`. Keras's options, `lazy=`, configs and
@@ -31,11 +31,15 @@ class RuleOptimizer(RowAwareOptimizer):
     """
 
     lazy_by_default: ClassVar[bool] = False
+    whole_tensor_need: ClassVar[str | None] = None
+    """What the rule needs of a whole tensor; None promises that it is element-wise."""
     interleaved_slots: ClassVar[tuple[str, ...]] = ()
     """Slots stored variable by variable, not slot by slot, to match the files of a Keras class."""
 
     def __init__(self, learning_rate: LearningRate, **options: Unpack[Options]) -> None:
         lazy = tables.checked_lazy(options.pop("lazy", self.lazy_by_default))
+        if lazy:
+            self.require_element_wise("lazy", lazy)
         rate = checked_learning_rate(learning_rate)
         with native.constants_in(keras.config.floatx()):
             super().__init__(learning_rate=rate, **checked_options(options))
@@ -43,6 +47,22 @@ class RuleOptimizer(RowAwareOptimizer):
         self._exclusions = DecayExclusions()
         self._parameters: list[Parameter] = []
         self._rate_scale = RateScale()
+
+    @classmethod
+    def option_defaults(cls) -> dict[str, Any]:
+        """The options that Keras lacks."""
+        return {"lazy": cls.lazy_by_default}
+
+    def require_element_wise(self, option: str, value: Any) -> None:
+        if self.whole_tensor_need:
+            raise ValueError(
+                f"`{option}` needs an element-wise rule, and {type(self).__name__} needs "
+                f"{self.whole_tensor_need}. Received: {option}={value!r}"
+            )
+
+    def traits(self, variable: Variable) -> Traits:
+        """Plain facts about a variable, fixed at the build, for the rule's `step.traits`."""
+        return {}
 
     def slots(self) -> dict[str, float]:
         """The name and initial value of each piece of state that is shaped like a weight."""
@@ -58,6 +78,16 @@ class RuleOptimizer(RowAwareOptimizer):
         The result must hold the next value of each of the declared `scalars`.
         """
         return scalars
+
+    def step_rate(self, rate: Tensor, updates: Tensor) -> Tensor:
+        """The rate of an update, for an algorithm that has a schedule of its own."""
+        return rate
+
+    def decayed(self, weight: Tensor, step: Step) -> Tensor:
+        """The weight that the rule gets, unless it is excluded from decay."""
+        if not self.weight_decay:
+            return weight
+        return weight - weight * (self.weight_decay * step.learning_rate)
 
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step
@@ -119,7 +149,12 @@ class RuleOptimizer(RowAwareOptimizer):
 
     def build_state(self, variables: list[Variable]) -> None:
         self._parameters = [
-            Parameter(v, working_dtype(v), tables.is_table(v, self.lazy), decays=not excluded)
+            Parameter(
+                v,
+                working_dtype(v),
+                tables.is_table(v, self.lazy),
+                self.traits(v) | ({"decays": False} if excluded else {}),
+            )
             for v, excluded in zip(variables, self._exclusions.resolve(variables), strict=True)
         ]
         self._widest_dtype = widest_dtype(variables)
@@ -200,7 +235,8 @@ class RuleOptimizer(RowAwareOptimizer):
         steps = {dtype: step.astype(dtype) for dtype in {u.parameter.dtype for u in updates}}
         for update in self._clipped(updates):
             parameter = update.parameter
-            update.run(partial(self._decay_and_rule, parameter.decays, steps[parameter.dtype]))
+            own_step = replace(steps[parameter.dtype], traits=parameter.traits)
+            update.run(partial(self._decay_and_rule, own_step))
         for name, variable in self._scalars.items():
             native.write(variable, step.shared[name])
         if self.use_ema:
@@ -212,29 +248,29 @@ class RuleOptimizer(RowAwareOptimizer):
 
     def _next_step(self) -> Step:
         dtype, updates = self._widest_dtype, native.tensor(self.iterations)
-        step = Step(
-            native.tensor(self.learning_rate, dtype), native.tensor(updates + 1, dtype), updates
-        )
+        number = native.tensor(updates + 1, dtype)
+        rate = self.step_rate(native.tensor(self.learning_rate, dtype), number - 1)
+        step = Step(rate, number, updates)
         stored = {name: native.read(variable) for name, variable in self._scalars.items()}
         return replace(step, shared=self.prepare(stored, step))
 
-    def _clipped(self, updates: list[Update]) -> list[Update]:
-        gradients = [update.gradient for update in updates]
+    def clipped(self, gradients: list[Gradient]) -> list[Gradient]:
+        if self.clipvalue:
+            gradients = clipping.clip_each_by_value(gradients, self.clipvalue)
         if self.clipnorm:
             gradients = clipping.clip_each_by_norm(gradients, self.clipnorm)
-        elif self.clipvalue:
-            gradients = clipping.clip_each_by_value(gradients, self.clipvalue)
-        elif self.global_clipnorm and gradients:
-            gradients = clipping.clip_by_global_norm(
-                gradients, self.global_clipnorm, self._widest_dtype
-            )
+        if self.global_clipnorm:
+            gradients = clipping.clip_by_global_norm(gradients, self.global_clipnorm)
+        return gradients
+
+    def _clipped(self, updates: list[Update]) -> list[Update]:
+        gradients = self.clipped([update.gradient for update in updates])
         return [u._replace(gradient=g) for u, g in zip(updates, gradients, strict=True)]
 
     def _decay_and_rule(
-        self, decays: bool, step: Step, gradient: Tensor, weight: Tensor, state: State
+        self, step: Step, gradient: Tensor, weight: Tensor, state: State
     ) -> tuple[Tensor, State]:
-        if decays and self.weight_decay:
-            weight = weight - weight * (self.weight_decay * step.learning_rate)
+        weight = self.decayed(weight, step) if step.decays else weight
         return self.rule(gradient, weight, state, step)
 
     def _update_ema(self, updates: Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.rows import Gradient, TouchedRows, along_rows
-from talweg.engine.step import State
+from talweg.engine.step import State, Traits
 
 BoundRule: TypeAlias = Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
 """A rule whose step is fixed: (gradient, weight, state) to (weight, state)."""
@@ -17,7 +17,7 @@ class Parameter:
     variable: Variable
     dtype: str
     is_table: bool
-    decays: bool
+    traits: Traits
     slots: dict[str, Variable] = field(default_factory=dict)
 
 

@@ -2,28 +2,36 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from talweg.backend import Tensor, native
 
 State: TypeAlias = dict[str, Tensor]
+Traits: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Step:
-    """One real update. All but `updates` are scalars in the dtype of the rule's tensors.
+    """One real update. Its numbers but `updates` are scalars in the dtype of the rule's tensors.
 
     Attributes:
         learning_rate: The current rate.
         number: 1 at the first update; `t` in the papers.
         updates: The number of updates before this one, as an integer; what schedules take.
         shared: What `RuleOptimizer.prepare` returned for this update.
+        traits: What `RuleOptimizer.traits` returned for the variable at hand.
     """
 
     learning_rate: Tensor
     number: Tensor
     updates: Tensor
     shared: State = field(default_factory=dict)
+    traits: Traits = field(default_factory=dict)
+
+    @property
+    def decays(self) -> bool:
+        """Whether the variable at hand takes weight decay."""
+        return bool(self.traits.get("decays", True))
 
     def bias_correction(self, beta: float) -> Tensor:
         """`1 - beta ** number`, without the cancellation of a `beta` near 1."""

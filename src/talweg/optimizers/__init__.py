@@ -1,9 +1,13 @@
 """Keras optimizers."""
 
+from talweg.optimizers import legacy as legacy
 from talweg.optimizers.adagrad import Adagrad
 from talweg.optimizers.adam import Adam, AdamW, LazyAdam
+from talweg.optimizers.adam_weight_decay import AdamWeightDecay
 from talweg.optimizers.amsgrad import AMSGrad, LazyAMSGrad
 from talweg.optimizers.epoch_adam import EpochAdam, EpochAdamW
+from talweg.optimizers.lamb import LAMB
+from talweg.optimizers.lars import LARS
 from talweg.optimizers.mamgd import MAMGD
 from talweg.optimizers.nadam import LazyNadam, Nadam
 from talweg.optimizers.rmsprop import RMSprop
@@ -20,6 +24,8 @@ from talweg.wrappers.swa import SWA
 from talweg.wrappers.transformed import Transformed
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "MAMGD",
     "SGD",
     "SWA",
@@ -27,6 +33,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWeightDecay",
     "AddSign",
     "AveragedOptimizerWrapper",
     "EpochAdam",

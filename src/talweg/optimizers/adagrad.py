@@ -38,9 +38,12 @@ class Adagrad(RuleOptimizer):
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value}
 
+    def root(self, squares: Tensor) -> Tensor:
+        return native.sqrt(squares + self.epsilon)
+
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step
     ) -> tuple[Tensor, State]:
         accumulator = state["accumulator"] + gradient * gradient
-        change = step.learning_rate * gradient / native.sqrt(accumulator + self.epsilon)
+        change = step.learning_rate * gradient / self.root(accumulator)
         return weight - change, {"accumulator": accumulator}

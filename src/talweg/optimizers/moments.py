@@ -3,7 +3,7 @@
 from typing import ClassVar, Unpack
 
 from talweg.backend import Tensor, native
-from talweg.engine import Options, RuleOptimizer, State, checks
+from talweg.engine import Options, RuleOptimizer, State, Step, checks
 from talweg.engine.options import LearningRate
 
 
@@ -16,6 +16,11 @@ def updated_moments(state: State, gradient: Tensor, beta_1: Tensor, beta_2: Tens
         "momentum": moving_average(state["momentum"], gradient, beta_1),
         "velocity": moving_average(state["velocity"], gradient * gradient, beta_2),
     }
+
+
+def corrections(step: Step, beta_1: float, beta_2: float) -> State:
+    """The factors that take the bias out of the "first" and the "second" moment."""
+    return {"first": 1 / step.bias_correction(beta_1), "second": 1 / step.bias_correction(beta_2)}
 
 
 class MomentOptimizer(RuleOptimizer):

@@ -46,6 +46,9 @@ class RMSprop(RuleOptimizer):
         needed = {"velocity": True, "momentum": self.momentum, "average_gradient": self.centered}
         return {name: 0.0 for name, is_needed in needed.items() if is_needed}
 
+    def root(self, squares: Tensor) -> Tensor:
+        return native.sqrt(squares + self.epsilon)
+
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step
     ) -> tuple[Tensor, State]:
@@ -56,7 +59,7 @@ class RMSprop(RuleOptimizer):
             new["average_gradient"] = mean
             # Under a steady gradient, rounding can take the variance below zero.
             spread = native.maximum(spread - mean * mean, 0.0)
-        change = step.learning_rate * gradient / native.sqrt(spread + self.epsilon)
+        change = step.learning_rate * gradient / self.root(spread)
         if "momentum" in state:
             change = new["momentum"] = self.momentum * state["momentum"] + change
         return weight - change, new

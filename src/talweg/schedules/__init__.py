@@ -11,6 +11,7 @@ from keras.optimizers.schedules import (
 
 from talweg.schedules.combinators import (
     AnnealThenHold,
+    Constant,
     Join,
     LinearWarmup,
     Offset,
@@ -39,6 +40,7 @@ from talweg.schedules.whole_run import OneCycle, WarmupStableDecay
 
 __all__ = [
     "AnnealThenHold",
+    "Constant",
     "CosineDecay",
     "CosineDecayRestarts",
     "CosineDecayWithHold",

@@ -19,6 +19,20 @@ from talweg.schedules.base import (
 
 
 @register
+class Constant(Schedule):
+    """A number, for where a schedule is needed."""
+
+    def __init__(self, learning_rate: float) -> None:
+        self.learning_rate = checks.non_negative("learning_rate", learning_rate)
+
+    def value(self, step: Tensor) -> Tensor:
+        return evaluate(self.learning_rate, step)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"learning_rate": self.learning_rate}
+
+
+@register
 class LinearWarmup(Schedule):
     """Rises from `warmup_learning_rate` to `schedule(warmup_steps)`, then is `schedule`."""
 

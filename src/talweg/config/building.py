@@ -1,0 +1,54 @@
+"""From resolved blocks to objects."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from talweg.config import catalogue
+from talweg.config.errors import ConfigError, KeyPath, Problem
+from talweg.config.fields import Nested, nesting_of
+from talweg.config.kinds import Kind
+
+Blame = Callable[[str, KeyPath], Problem]
+
+
+class Builder:
+    """A constructor's complaint becomes a `ConfigError` at the key that it names."""
+
+    def __init__(self, blame: Blame) -> None:
+        self.blame = blame
+
+    def choice(self, family: str, choice: dict[str, Any], path: KeyPath, *supplied: Any) -> Any:
+        name = choice["type"]
+        kind = catalogue.families()[family].kinds[name]
+        return self.block(kind, choice[name], (*path, name), *supplied)
+
+    def block(self, kind: Kind, fields: dict[str, Any], path: KeyPath, *supplied: Any) -> Any:
+        arguments = dict(fields)
+        for name, value in fields.items():
+            if (nesting := nesting_of(kind.block, name)) and value is not None:
+                inherited = supplied if nesting.family == "optimizer" else ()
+                arguments[name] = self.nested(nesting, value, (*path, name), *inherited)
+            elif name == "scale_fn":
+                arguments[name] = keras.saving.get_registered_object(value)
+        try:
+            return kind.build(*supplied, **arguments)
+        except (TypeError, ValueError) as error:
+            named = [w for w in re.findall(r"`(\w+)`", str(error)) if fields.get(w) is not None]
+            raise ConfigError(self.blame(str(error), (*path, *named[:1]))) from error
+
+    def nested(self, nesting: Nested, value: Any, path: KeyPath, *supplied: Any) -> Any:
+        one = Nested(nesting.family)
+        if nesting.container == "list":
+            return [self.nested(one, item, (*path, i), *supplied) for i, item in enumerate(value)]
+        if nesting.container == "mapping":
+            return {k: self.nested(one, item, (*path, k), *supplied) for k, item in value.items()}
+        if isinstance(value, float):
+            return self.choice("schedule", _constant(value), path)
+        return self.choice(nesting.family, value, path, *supplied)
+
+
+def _constant(rate: float) -> dict[str, Any]:
+    return {"type": "constant", "constant": {"learning_rate": rate}}

@@ -1,0 +1,155 @@
+"""Every type that a config can name: the Garden's, talweg's, Keras's and the user's."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, TypeVar
+
+import keras
+
+from talweg import optimizers, schedules, transforms
+from talweg.config import garden
+from talweg.config.fields import Block, Nested, model_of
+from talweg.config.kinds import Family, Kind, unnamed
+from talweg.engine import RuleOptimizer, checks
+from talweg.engine.epochs import EpochCounting
+from talweg.wrappers.base import find
+
+Constructor = TypeVar("Constructor", bound=Callable[..., Any])
+
+CHOICES = {"optimizer": "optimizer", "learning_rate": "schedule", "warmup": "warmup"}
+"""The keys of the optimizer block that choose a type, and the family that each chooses from."""
+
+WRAPPERS = {
+    "epoch_clock": optimizers.EpochClock,
+    "lookahead": optimizers.Lookahead,
+    "swa": optimizers.SWA,
+    "moving_average": optimizers.MovingAverage,
+    "latest_average": optimizers.LatestAverage,
+    "ema": optimizers.ExponentialMovingAverage,
+    "skip_non_finite": optimizers.SkipNonFinite,
+    "loss_scale": optimizers.LossScaleOptimizer,
+}
+"""The keys that add a wrapper, innermost first."""
+
+TRANSFORMERS = "gradient_transformers"
+BLOCK_KEYS = (*CHOICES, TRANSFORMERS, *WRAPPERS)
+
+
+class MultiOptimizer(Block):
+    """Keras's `MultiOptimizer`: an optimizer for each path pattern, all on one schedule."""
+
+    default_optimizer: Annotated[Any, Nested("optimizer")]
+    optimizer_map: Annotated[Any, Nested("optimizer", "mapping")]
+
+
+def _multi(rate: Any, /, default_optimizer: Any, optimizer_map: Any, name: str | None) -> Any:
+    by_path = keras.optimizers.OptimizerMap(default_optimizer, optimizer_map)
+    return keras.optimizers.MultiOptimizer(by_path, name=name)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def _add_classes(family: Family, prefix: str, classes: list[type], kind: Any) -> None:
+    """Each under its own name, or with the prefix where that is taken; both spellings work."""
+    for cls in classes:
+        name = _snake_case(cls.__name__)
+        if family.canonical(name):
+            family.add(f"{prefix}_{name}", kind(cls))
+        else:
+            family.add(name, kind(cls), f"{prefix}_{name}")
+
+
+def _subclasses(module: Any, base: type) -> list[type]:
+    names = getattr(module, "__all__", None) or dir(module)
+    members = [getattr(module, name) for name in sorted(names)]
+    return [m for m in members if inspect.isclass(m) and issubclass(m, base) and m is not base]
+
+
+def _optimizer_kind(constructor: Callable[..., Any]) -> Kind:
+    block = model_of(constructor, ["learning_rate"])
+
+    def build(rate: Any, /, name: str | None, **fields: Any) -> Any:
+        return constructor(learning_rate=rate, **fields, **({"name": name} if name else {}))
+
+    return Kind(block, build)
+
+
+def _plain_kind(constructor: Callable[..., Any]) -> Kind:
+    return Kind(model_of(constructor), unnamed(constructor))
+
+
+@cache
+def families() -> dict[str, Family]:
+    optimizer, schedule = Family("optimizer"), Family("schedule")
+    warmup, transformer = Family("warm-up"), Family("gradient transformer")
+    garden.add_optimizers(optimizer)
+    garden.add_schedules(schedule)
+    garden.add_warmups(warmup)
+    _add_classes(optimizer, "talweg", _subclasses(optimizers, RuleOptimizer), _optimizer_kind)
+    stock = _subclasses(keras.optimizers, keras.optimizers.Optimizer)
+    with_rate = [
+        cls
+        for cls in stock
+        if "learning_rate" in inspect.signature(vars(cls)["__init__"]).parameters
+    ]
+    _add_classes(optimizer, "keras", with_rate, _optimizer_kind)
+    if hasattr(keras.optimizers, "MultiOptimizer"):
+        optimizer.add("multi_optimizer", Kind(MultiOptimizer, _multi), "keras_multi_optimizer")
+    ours = _subclasses(schedules, keras.optimizers.schedules.LearningRateSchedule)
+    _add_classes(schedule, "talweg", [c for c in ours if c is not schedules.Constant], _plain_kind)
+    _add_classes(transformer, "talweg", _subclasses(transforms, object), _plain_kind)
+    return {
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "warmup": warmup,
+        "transformer": transformer,
+    }
+
+
+@cache
+def wrapper_kind(key: str) -> Kind:
+    if key == "ema":
+        return garden.ema_kind()
+    block = model_of(WRAPPERS[key], ["optimizer", "inner_optimizer"])
+    return Kind(block, _loss_scaler if key == "loss_scale" else WRAPPERS[key])
+
+
+def _loss_scaler(optimizer: Any, /, **fields: Any) -> Any:
+    if find(optimizer, EpochCounting) is None:
+        return optimizers.LossScaleOptimizer(optimizer, **fields)
+    return optimizers.EpochLossScaleOptimizer(optimizer, **fields)
+
+
+def register_optimizer(name: str, constructor: Any = None) -> Any:
+    """Let configs name an optimizer of your own; without `constructor`, it is a decorator.
+
+    The constructor is a class or function that takes `learning_rate`. Its other named arguments,
+    with their annotations and defaults, are the block's fields.
+    """
+    return _register("optimizer", _optimizer_kind, name, constructor)
+
+
+def register_schedule(name: str, constructor: Any = None) -> Any:
+    """As `register_optimizer`, for a `LearningRateSchedule`."""
+    return _register("schedule", _plain_kind, name, constructor)
+
+
+def _register(family_name: str, kind: Any, name: str, constructor: Any) -> Any:
+    family = families()[family_name]
+
+    def add(constructor: Constructor) -> Constructor:
+        if not isinstance(name, str) or not name.isidentifier() or name in ("type", "name"):
+            checks.reject("name", name, "an identifier")
+        if family.canonical(name) in family.kinds:
+            checks.reject("name", name, f"one that no {family.label} has yet")
+        if not callable(constructor):
+            checks.reject("constructor", constructor, "a class or a function")
+        family.refused.pop(name, None)
+        family.add(name, kind(constructor))
+        return constructor
+
+    return add if constructor is None else add(constructor)

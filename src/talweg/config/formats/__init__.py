@@ -1,0 +1,1 @@
+"""Parsers, each from text to a `Document`."""

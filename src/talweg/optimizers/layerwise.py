@@ -1,0 +1,60 @@
+"""What the Model Garden's own optimizers share: decay and adaptation by name pattern."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from talweg.backend import Tensor, Variable, native
+from talweg.engine import Step, checks
+from talweg.engine.exclusions import path_matches
+from talweg.engine.step import Traits
+from talweg.optimizers.legacy import LegacyRule
+
+
+def norm(x: Tensor) -> Tensor:
+    return native.sqrt(native.total(x * x))
+
+
+class DecayByPattern(LegacyRule):
+    """`weight_decay_rate` is another name for `weight_decay`."""
+
+    def set_decay(self, rate: float, excluded: Sequence[str] | None) -> None:
+        rate = checks.non_negative("weight_decay_rate", rate)
+        if rate and self.weight_decay not in (None, rate):
+            checks.reject("weight_decay", self.weight_decay, "left out beside `weight_decay_rate`")
+        self.weight_decay: Any = rate or self.weight_decay
+        self._exclude_from_weight_decay_argument = checks.patterns(
+            "exclude_from_weight_decay", excluded
+        )
+
+    @property
+    def weight_decay_rate(self) -> float:
+        return float(self.weight_decay or 0.0)
+
+    def traits(self, variable: Variable) -> Traits:
+        excluded = path_matches(variable, self._exclude_from_weight_decay_argument)
+        return super().traits(variable) | {"decays": not excluded}
+
+
+class LayerwiseRule(DecayByPattern):
+    """Scales each tensor's step by the norm of its weight, and has the decay inside that step."""
+
+    whole_tensor_need: ClassVar[str | None] = "the norm of each whole weight and of its step"
+    exclude_from_layer_adaptation: list[str] | None
+
+    def traits(self, variable: Variable) -> Traits:
+        patterns = self.exclude_from_layer_adaptation or self._exclude_from_weight_decay_argument
+        return super().traits(variable) | {"adapts": not path_matches(variable, patterns)}
+
+    def decayed(self, weight: Tensor, step: Step) -> Tensor:
+        return weight
+
+    def with_decay(self, direction: Tensor, weight: Tensor, step: Step) -> Tensor:
+        decays = step.decays and self.weight_decay
+        return direction + self.weight_decay * weight if decays else direction
+
+    def adapted_rate(self, weight: Tensor, direction: Tensor, step: Step, trust: float) -> Tensor:
+        if not step.traits["adapts"]:
+            return step.learning_rate
+        size, length = norm(weight), norm(direction)
+        ratio = native.where((size > 0) & (length > 0), trust * size / length, 1.0)
+        return step.learning_rate * ratio
