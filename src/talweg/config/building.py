@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from talweg import schedules
 from talweg.config import catalogue
 from talweg.config.errors import ConfigError, KeyPath, Problem
 from talweg.config.fields import Nested, nesting_of
@@ -46,9 +47,5 @@ class Builder:
         if nesting.container == "mapping":
             return {k: self.nested(one, item, (*path, k), *supplied) for k, item in value.items()}
         if isinstance(value, float):
-            return self.choice("schedule", _constant(value), path)
+            return schedules.Constant(value) if path[-1] == "sign_decay" else value
         return self.choice(nesting.family, value, path, *supplied)
-
-
-def _constant(rate: float) -> dict[str, Any]:
-    return {"type": "constant", "constant": {"learning_rate": rate}}

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from talweg.engine import Options, RuleOptimizer, checks
+from talweg.engine.base import RowAwareOptimizer
 
 
 def _number(value: Any) -> Any:
@@ -95,6 +96,7 @@ _BY_NAME: dict[str, Any] = {
     "sign_decay": Annotated[Any, Nested("schedule")],
     "scale_fn": FunctionName,
     "lazy": FlagOrText,
+    "lambda_": Real,
     "jit_compile": FlagOrText,
 }
 _UNANNOTATED: dict[str, Any] = {
@@ -109,7 +111,7 @@ _UNANNOTATED: dict[str, Any] = {
     "adam_lr_ratio": Real,
 }
 _OPTIONS = typing.get_type_hints(Options)
-_KERAS_OPTIONS = inspect.signature(keras.optimizers.Optimizer.__init__).parameters
+_KERAS_OPTIONS = inspect.signature(keras.optimizers.SGD.__init__).parameters
 
 
 def _translated(annotation: Any) -> Any:
@@ -125,6 +127,8 @@ def _translated(annotation: Any) -> Any:
 
 
 def _field_type(parameter: inspect.Parameter) -> Any:
+    if parameter.name == "weight_decay" and parameter.annotation is Any:  # it may be a schedule
+        return Annotated[Any, Nested("schedule")]
     if parameter.annotation is not parameter.empty:
         return _BY_NAME.get(parameter.name) or _translated(parameter.annotation)
     if parameter.name in _OPTIONS:
@@ -136,6 +140,8 @@ def _parameters(target: Callable[..., Any]) -> Iterator[inspect.Parameter]:
     """The named arguments, and for a class those that `**options` passes on to its parents."""
     owners = [vars(c).get("__init__") for c in target.__mro__] if isinstance(target, type) else []
     for function in filter(None, owners[:-1]) if owners else [target]:
+        if function is RowAwareOptimizer.__init__:  # a wrapper passes nothing on to Keras
+            return
         parameters = list(inspect.signature(function, eval_str=True).parameters.values())
         yield from (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
         if all(p.kind is not p.VAR_KEYWORD for p in parameters):

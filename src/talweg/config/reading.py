@@ -126,8 +126,8 @@ def _parsed(text: str, suffix: str) -> Document:
             problems += error.problems
     problem = problems[0]
     # Quoted, the line shows what an editor hides, such as a no-break space.
-    for line in text.split("\n")[problem.line - 1 : problem.line] if problem.line else ():
-        problem = problem._replace(message=f"{problem.message} The line is {quoted(line)}")
+    for shown in text.split("\n")[problem.line - 1 : problem.line] if problem.line else ():
+        problem = problem._replace(message=f"{problem.message} The line is {quoted(shown)}")
     raise ConfigError(problem)
 
 
