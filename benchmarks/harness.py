@@ -94,12 +94,13 @@ def verdict(label, value, bound, at_least=False):
     print(f"  {label:<52}{value:8.2f}   {target:<14}{'met' if met else 'MISSED'}", flush=True)
 
 
-def command_line(description, measure, rounds):
+def command_line(description, measure, rounds, add_arguments=lambda parser: None):
     """The parent's arguments. In a contender it runs `measure` instead, and exits."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--rounds", type=int, default=rounds, help="turns for each median")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
+    add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.measure:
         measure(**arguments.measure)

@@ -148,7 +148,8 @@ def test_the_rate_may_be_an_integer_or_a_function_and_can_be_set():
 @each(RULES)
 def test_every_hyper_parameter_is_checked(make, value):
     for name in list(inspect.signature(make.func.__init__).parameters)[1:]:
-        if name in ("options", "arguments", "keywords"):
+        is_pattern = value == "0.5" and name.startswith(("exclude_", "include_"))
+        if name in ("options", "arguments", "keywords", "name") or is_pattern:
             continue
         with pytest.raises(ValueError, match=re.escape(f"{name}={value!r}")):
             make(**{name: value})

@@ -12,6 +12,7 @@ from support.arrays import native_sparse, variable
 SOURCE = Path(talweg.__file__).parent
 OPTIMIZER_HOOKS = {
     "_accumulated_gradients",
+    "_apply_weight_decay",
     "_iterations",
     "_learning_rate",
     "_model_variables_moving_average",
@@ -32,6 +33,10 @@ def test_keras_optimizer(name):
 def test_keras_nested_layers():
     model = keras.Sequential([keras.layers.TimeDistributed(inner := keras.layers.Dense(1))])
     assert inner in model._flatten_layers()
+
+
+def test_keras_checkpoint_callback():
+    assert callable(keras.callbacks.ModelCheckpoint._save_model)
 
 
 def test_keras_metric_direction():

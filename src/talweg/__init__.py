@@ -7,9 +7,11 @@ __all__ = [
     "Rows",
     "SlowPathWarning",
     "TalwegWarning",
+    "addons",
     "callbacks",
     "checkpoints",
     "config",
+    "find_learning_rate",
     "layers",
     "losses",
     "metrics",
@@ -25,6 +27,7 @@ if not startup.is_the_command():
 
     # Importing these registers their classes, so that Keras can load them.
     from talweg import (
+        addons,
         callbacks,
         checkpoints,
         config,
@@ -39,3 +42,4 @@ if not startup.is_the_command():
     from talweg.batch_norm import refresh_batch_norm
     from talweg.engine.notices import SlowPathWarning, TalwegWarning
     from talweg.engine.rows import Rows
+    from talweg.range_test import find_learning_rate

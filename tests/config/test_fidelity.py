@@ -182,7 +182,9 @@ def test_an_empty_adaptation_list_takes_the_decay_exclusions():
     assert np.all(final()[1] != final(exclude_from_layer_adaptation=["none"])[1])
 
 
-@pytest.mark.parametrize("start", [150, np.int64(150), lambda: variable(150, dtype="int32", trainable=False)])
+@pytest.mark.parametrize(
+    "start", [150, np.int64(150), lambda: variable(150, dtype="int32", trainable=False)]
+)
 def test_global_step_is_where_the_schedule_starts(start):
     case = CASES["detection:exponential_burnin"]
     optimizer, (schedule,) = build_detection_optimizer(

@@ -24,7 +24,13 @@ from support.numpy_rules import MaskedDenseModel
 from support.streams import gradients, initial_variables, run
 
 KERAS_NAMES = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop")
-KERAS_TWINS = {name: make for name, make in RULES.items() if name.split("-")[0] in KERAS_NAMES}
+KERAS_TWINS = {
+    name: make
+    for name, make in RULES.items()
+    if name.split("-")[0] in KERAS_NAMES and "rowwise" not in name
+}
+# The other two are checked against peer libraries instead.
+MODELLED = {name: make for name, make in RULES.items() if not name.startswith(("Prodigy", "SOAP"))}
 ROW_COST_OPTIONS = [
     {},
     {"weight_decay": 0.25, "clipvalue": 0.5},
@@ -46,8 +52,9 @@ def test_the_catalogue_has_every_exported_optimizer():
 @pytest.mark.parametrize("name", KERAS_NAMES)
 def test_keras_arguments_and_defaults(name):
     theirs = getattr(keras.optimizers, name)
-    assert EXPORTED[name](name="x").get_config() == theirs(name="x").get_config() | {"lazy": False}
-    positional = list(inspect.signature(EXPORTED[name].__init__).parameters)[:-1]
+    assert EXPORTED[name](name="x").get_config().items() >= theirs(name="x").get_config().items()
+    ours = inspect.signature(EXPORTED[name].__init__).parameters.values()
+    positional = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD]
     assert positional == list(inspect.signature(theirs.__init__).parameters)[: len(positional)]
 
 
@@ -68,7 +75,7 @@ row_gradients = st.tuples(
 )
 
 
-@each(RULES)
+@each(MODELLED)
 @given(
     steps=st.lists(row_gradients, min_size=2, max_size=5), options=st.sampled_from(ROW_COST_OPTIONS)
 )
@@ -102,7 +109,7 @@ def test_an_untouched_row_keeps_its_weight_and_state_bit_for_bit(make, form):
             before = snapshot(row_shaped)
     after = snapshot(row_shaped)
     assert_identical([x[4:] for x in after], [x[4:] for x in before])
-    assert np.all(after[0][:4] != before[0][:4])
+    assert np.any(after[0][:4] != before[0][:4], axis=1).all()
 
 
 @each({name: make for name, make in RULES.items() if name not in ELEMENT_WISE})
@@ -140,7 +147,8 @@ def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacin
         if form == "rows":
             gradient = talweg.Rows([0, 1], tensor(rows, table.dtype))
         optimizer = make(learning_rate=0.25, lazy=True)
-        optimizer.apply([gradient], [table])
+        for _ in range(1 + (make.func is talweg.optimizers.SOAP)):  # its first step moves nothing
+            optimizer.apply([gradient], [table])
         assert {v.dtype for v in optimizer.variables if len(v.shape)} <= {"float32"}
     assert keras.backend.standardize_dtype(half.value.dtype) == dtype
     assert_close([half], [single], atol=0, rtol=spacing / 2)
@@ -148,7 +156,7 @@ def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacin
 
 
 @pytest.mark.usefixtures("float64")
-@each(RULES)
+@each(MODELLED)
 def test_float64_weights_keep_double_precision(make):
     optimizer = make(lazy=True, weight_decay=0.1, global_clipnorm=1.1)
     model = MaskedDenseModel(optimizer, snapshot(initial_variables("float64")))

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 
+import talweg.addons as tfa
 from support.arrays import tensor, to_numpy
 from support.streams import REFERENCE, gradients, initial_variables
 from talweg import optimizers
@@ -40,17 +41,29 @@ def nadam(case, **arguments):
     return optimizers.LazyNadam(lazy="table", **arguments)
 
 
-def around_sgd(cls):
-    return lambda case, optimizer, **arguments: cls(
-        optimizers.SGD(**optimizer["kwargs"]), **arguments
-    )
+def addons(case, **arguments):
+    """Any class of Addons, by the name that it was recorded under."""
+    name = case["source"]["class"]
+    if "optimizer" in arguments:
+        arguments["optimizer"] = addons(arguments["optimizer"], **arguments["optimizer"]["kwargs"])
+    if name == "MultiOptimizer":
+        specs = [
+            {"optimizer": addons(c, **c["kwargs"]), "weights": [v]} for v, c in arguments.items()
+        ]
+        return tfa.optimizers.MultiOptimizer(optimizer_specs=specs)
+    if arguments.pop("base_optimizer", None):
+        return tfa.optimizers.extend_with_decoupled_weight_decay(keras.optimizers.Adamax)(
+            **arguments
+        )
+    others = {
+        "legacy.SGD": optimizers.SGD,
+        "ExponentialMovingAverage": optimizers.ExponentialMovingAverage,
+    }
+    return (others.get(name) or getattr(tfa.optimizers, name))(**arguments)
 
 
 FAMILIES = {
-    "garden_exponentialmovingaverage": around_sgd(optimizers.ExponentialMovingAverage),
-    "tfa_lookahead_sgd": around_sgd(optimizers.Lookahead),
-    "tfa_movingaverage": around_sgd(optimizers.MovingAverage),
-    "tfa_swa": around_sgd(optimizers.SWA),
+    "garden_exponentialmovingaverage": addons,
     "garden_adamweightdecay": plain(optimizers.AdamWeightDecay),
     "garden_lamb": plain(optimizers.LAMB),
     "garden_lars": plain(optimizers.LARS),
@@ -60,11 +73,14 @@ FAMILIES = {
     "tf_addsign": sign_optimizer(optimizers.AddSign),
     "tf_powersign": sign_optimizer(optimizers.PowerSign),
     "tfa_lazyadam": lazy(optimizers.LazyAdam),
+    "tfa": addons,
 }
 CASES = [(family, path) for family in FAMILIES for path in sorted(REFERENCE.glob(f"{family}_*"))]
 
 
-def test_every_family_has_recordings():
+def test_every_recording_has_a_family():
+    schedules = set(REFERENCE.glob("schedule_*"))  # these are in the tests of schedules
+    assert {path for _, path in CASES} == set(REFERENCE.glob("*_*.json")) - schedules
     assert {family for family, _ in CASES} == set(FAMILIES)
 
 
@@ -74,7 +90,8 @@ def test_recording(family, path, dtype, request):
     if dtype == "float64":
         request.getfixturevalue("float64")
     case = json.loads(path.read_text())
-    arguments = {RENAMED.get(name, name): value for name, value in case["kwargs"].items()}
+    renamed = {} if family == "tfa" else RENAMED
+    arguments = {renamed.get(name, name): value for name, value in case["kwargs"].items()}
     optimizer = FAMILIES[family](case, **arguments)
     variables = initial_variables(dtype, table="table")
     tolerance = case["atol"] + (1e-5 if dtype == "float32" else 0)

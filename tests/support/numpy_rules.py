@@ -5,13 +5,18 @@ and returns what to subtract from the weight.
 """
 
 from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 
 
-def _moments(s, g, beta_1, beta_2):
+def _squared(g, rowwise):
+    return np.mean(g**2, 1, keepdims=True) if rowwise and g.ndim == 2 else g**2
+
+
+def _moments(s, g, beta_1, beta_2, rowwise=False):
     s["m"] = beta_1 * s["m"] + (1 - beta_1) * g
-    s["v"] = beta_2 * s["v"] + (1 - beta_2) * g**2
+    s["v"] = beta_2 * s["v"] + (1 - beta_2) * _squared(g, rowwise)
     return s["m"], s["v"]
 
 
@@ -21,14 +26,14 @@ def sgd(h, s, w, g, lr, t):
 
 
 def adam(h, s, w, g, lr, t):
-    m, v = _moments(s, g, h.beta_1, h.beta_2)
+    m, v = _moments(s, g, h.beta_1, h.beta_2, h.rowwise)
     if h.amsgrad:
         v = s["peak"] = np.maximum(s["peak"], v)
     return lr * np.sqrt(1 - h.beta_2**t) / (1 - h.beta_1**t) * m / (np.sqrt(v) + h.epsilon)
 
 
 def adagrad(h, s, w, g, lr, t):
-    s["a"] = s["a"] + g**2
+    s["a"] = s["a"] + _squared(g, h.rowwise)
     return lr * g / np.sqrt(h.initial_accumulator_value + s["a"] + h.epsilon)
 
 
@@ -100,8 +105,106 @@ def lars(h, s, w, g, lr, t):
     return lr * _trust(w, d, h.eeta) * d
 
 
-WITH_OWN_DECAY = [lamb, lars]
+def rectified(h, s, w, g, lr, t, belief=False):
+    if h.total_steps:
+        turn = h.total_steps * h.warmup_proportion
+        lr = np.interp(t, [0, turn, h.total_steps], [0, lr, h.min_lr])
+    s["m"] = h.beta_1 * s["m"] + (1 - h.beta_1) * g
+    v = s["v"] = (
+        h.beta_2 * s["v"] + (1 - h.beta_2) * (g - belief * s["m"]) ** 2 + belief * h.epsilon
+    )
+    if h.amsgrad:
+        v = s["peak"] = np.maximum(s["peak"], v)
+    u, spread = s["m"] / (1 - h.beta_1**t), np.sqrt(v / (1 - h.beta_2**t)) + h.epsilon
+    top = 2 / (1 - h.beta_2) - 1
+    n = top - 2 * t * h.beta_2**t / (1 - h.beta_2**t)
+    if not h.rectify:
+        u = u / spread
+    elif n >= h.sma_threshold:
+        u = u / spread * np.sqrt((n - 4) * (n - 2) * top / ((top - 4) * (top - 2) * n))
+    return lr * (u + h.weight_decay * w)
+
+
+def adabelief(h, s, w, g, lr, t):
+    return rectified(h, s, w, g, lr, t, belief=True)
+
+
+def _proximal(h, w, direction, r):
+    moved = w - r * direction
+    shrunk = moved - np.clip(moved, *np.multiply.outer([-1, 1], r * h.l1_regularization_strength))
+    return w - shrunk / (1 + r * h.l2_regularization_strength)
+
+
+def proximal_adagrad(h, s, w, g, lr, t):
+    s["a"] = s["a"] + g**2
+    return _proximal(h, w, g, lr / np.sqrt(h.initial_accumulator_value + s["a"]))
+
+
+def yogi(h, s, w, g, lr, t):
+    s["m"] = h.beta1 * s["m"] + (1 - h.beta1) * g
+    s["v"] = s["v"] - (1 - h.beta2) * np.sign(s["v"] + h.initial_accumulator_value - g**2) * g**2
+    rate = lr * np.sqrt(1 - h.beta2**t) / (1 - h.beta1**t)
+    spread = np.sqrt(s["v"] + h.initial_accumulator_value) + h.epsilon
+    return _proximal(h, w, s["m"], rate / spread)
+
+
+def novograd(h, s, w, g, lr, t):
+    s["v"] = np.sum(g**2) if t == 1 else h.beta_2 * s["v"] + (1 - h.beta_2) * np.sum(g**2)
+    s["peak"] = np.maximum(h.amsgrad * s["peak"], s["v"])
+    push = g / (np.sqrt(s["peak"]) + h.epsilon) + (h.weight_decay or 0) * w
+    s["u"] = h.beta_1 * s["u"] + lr * push * (1 - h.beta_1 if h.grad_averaging and t > 1 else 1)
+    return s["u"]
+
+
+def cocob(h, s, w, g, lr, t):
+    top = s["L"] = np.maximum(np.maximum(s["L"], 1e-8), abs(g))
+    s.update(G=s["G"] + abs(g), theta=s["theta"] - g, R=np.maximum(s["R"] - g * s["bet"], 0))
+    earlier = s["bet"]
+    s["bet"] = s["theta"] / (top * np.maximum(s["G"] + top, h.alpha * top)) * (top + s["R"])
+    return lr * (earlier - s["bet"])
+
+
+def conditional_gradient(h, s, w, g, lr, t):
+    left, values, right = np.linalg.svd(np.atleast_2d(g))
+    top = np.outer(left[:, 0], right[0]).reshape(g.shape) * (values[0] > 0)
+    vertex = top if h.ord == "nuclear" else g / (np.linalg.norm(g) + h.epsilon)
+    return (1 - lr) * (w + h.lambda_ * vertex)
+
+
+def ademamix(h, s, w, g, lr, t):
+    m, v = _corrected_moments(h, s, g, t)
+    share, (first, last) = min(t / max(h.warmup_steps, 1), 1), np.log([h.beta_1, h.beta_3])
+    beta = np.exp(first * last / ((1 - share) * last + share * first))
+    s["slow"] = beta * s["slow"] + (1 - beta) * g
+    return lr * (m + share * h.alpha * s["slow"]) / (np.sqrt(v) + h.epsilon)
+
+
+def adan(h, s, w, g, lr, t):
+    d, s["g"] = (g - s["g"]) * (t > 1), g
+    terms = {"m": (h.beta_1, g), "e": (h.beta_2, d), "n": (h.beta_3, (g + h.beta_2 * d) ** 2)}
+    s.update({name: beta * s[name] + (1 - beta) * x for name, (beta, x) in terms.items()})
+    m, e, n = (s[name] / (1 - beta**t) for name, (beta, _) in terms.items())
+    moved = w - lr * (m + h.beta_2 * e) / (np.sqrt(n) + h.epsilon)
+    return w - moved / (1 + lr * (h.weight_decay or 0))
+
+
+def muon_without_kernels(h, s, w, g, lr, t):
+    betas = {"beta_1": h.adam_beta_1, "beta_2": h.adam_beta_2}
+    return adam(SimpleNamespace(**betas, epsilon=h.epsilon, amsgrad=0, rowwise=0), s, w, g, lr, t)
+
+
+WITH_OWN_DECAY = [lamb, lars, rectified, adabelief, novograd, adan]
 RULES = {
+    "RectifiedAdam": rectified,
+    "AdaBelief": adabelief,
+    "ProximalAdagrad": proximal_adagrad,
+    "Yogi": yogi,
+    "NovoGrad": novograd,
+    "COCOB": cocob,
+    "ConditionalGradient": conditional_gradient,
+    "AdEMAMix": ademamix,
+    "Adan": adan,
+    "Muon": muon_without_kernels,
     "LAMB": lamb,
     "LARS": lars,
     "SGD": sgd,
@@ -136,8 +239,11 @@ class MaskedDenseModel:
             old, slots = self.weights[i], self.slots[i].copy()
             decay = 0 if self.rule in WITH_OWN_DECAY else h.weight_decay or 0
             decayed = old * (1 - self.rate * decay)
-            new = decayed - self.rule(h, slots, decayed, g, self.rate, self.t)
-            self.weights[i] = np.where(mask, new, old)
+            change = self.rule(h, slots, decayed, g, self.rate, self.t)
+            if h.cautious:
+                agrees = change * g > 0
+                change = change * agrees * np.broadcast_to(mask, g.shape).sum() / (agrees.sum() + 1)
+            self.weights[i] = np.where(mask, decayed - change, old)
             for name, value in slots.items():
                 self.slots[i][name] = np.where(mask, value, self.slots[i][name])
 

@@ -24,6 +24,11 @@ isfinite = jnp.isfinite
 log1p = jnp.log1p
 sign = jnp.sign
 sqrt = jnp.sqrt
+tanh = jnp.tanh
+argsort = jnp.argsort
+einsum = jnp.einsum
+eigh = jnp.linalg.eigh
+qr = jnp.linalg.qr
 zeros_like = jnp.zeros_like
 reshape = jnp.reshape
 maximum = jnp.maximum
@@ -45,6 +50,25 @@ def tensor(value: Any, dtype: str | None = None) -> Tensor:
 
 def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return value.astype(other.dtype)
+
+
+def bitcast(x: Tensor, dtype: str) -> Tensor:
+    return jax.lax.bitcast_convert_type(x, dtype)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    return left, values, right.T
+
+
+def choose(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    if isinstance(condition, jax.core.Tracer):
+        return jax.lax.cond(condition, then, otherwise)
+    return then() if condition else otherwise()
 
 
 def lerp(start: Tensor, end: Tensor, share: Tensor) -> Tensor:

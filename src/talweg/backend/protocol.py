@@ -32,6 +32,11 @@ class Backend(Protocol):
     log1p: Callable[[Tensor], Tensor]
     sign: Callable[[Tensor], Tensor]
     sqrt: Callable[[Tensor], Tensor]
+    tanh: Callable[[Tensor], Tensor]
+    argsort: Callable[[Tensor], Tensor]
+    einsum: Callable[..., Tensor]
+    eigh: Callable[[Tensor], tuple[Tensor, Tensor]]
+    qr: Callable[[Tensor], tuple[Tensor, Tensor]]
     zeros_like: Callable[[Tensor], Tensor]
     reshape: Callable[[Tensor, Sequence[int]], Tensor]
     # A Python number may stand for the last argument of these three.
@@ -47,6 +52,20 @@ class Backend(Protocol):
 
     def cast_like(self, value: Tensor, other: Tensor) -> Tensor:
         """Give a tensor the dtype of another."""
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        """The same bits in another dtype of that width."""
+
+    def take(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """Select along an axis, by a vector."""
+
+    def svd(self, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The thin `u`, `s` and `v` of `u @ diag(s) @ v.T`, largest first."""
+
+    def choose(
+        self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]
+    ) -> Any:
+        """The tensors that one of two pure functions gives; a compiled step runs only that one."""
 
     def lerp(self, start: Tensor, end: Tensor, share: Tensor) -> Tensor:
         """`start + (end - start) * share`, in one pass where the framework can."""

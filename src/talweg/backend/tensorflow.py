@@ -20,6 +20,11 @@ isfinite = tf.math.is_finite
 log1p = tf.math.log1p
 sign = tf.sign
 sqrt = tf.sqrt
+tanh = tf.tanh
+argsort = tf.argsort
+einsum = tf.einsum
+eigh = tf.linalg.eigh
+qr = tf.linalg.qr
 zeros_like = tf.zeros_like
 reshape = tf.reshape
 maximum = tf.maximum
@@ -38,6 +43,23 @@ def tensor(value: Any, dtype: str | None = None) -> Tensor:
 
 def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return tf.cast(value, other.dtype)
+
+
+def bitcast(x: Tensor, dtype: str) -> Tensor:
+    return tf.bitcast(x, dtype)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return tf.gather(x, indices, axis=axis)
+
+
+def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    values, left, right = tf.linalg.svd(matrix)
+    return left, values, right
+
+
+def choose(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    return tf.cond(condition, then, otherwise)
 
 
 def lerp(start: Tensor, end: Tensor, share: Tensor) -> Tensor:

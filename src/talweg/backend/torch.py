@@ -22,6 +22,11 @@ isfinite = torch.isfinite
 log1p = torch.log1p
 sign = torch.sign
 sqrt = torch.sqrt
+tanh = torch.tanh
+argsort = torch.argsort
+einsum = torch.einsum
+eigh = torch.linalg.eigh
+qr = torch.linalg.qr
 zeros_like = torch.zeros_like
 reshape = torch.reshape
 lerp = blend = torch.lerp
@@ -51,6 +56,23 @@ def tensor(value: Any, dtype: str | None = None) -> Tensor:
 
 def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return value.to(other.dtype)
+
+
+def bitcast(x: Tensor, dtype: str) -> Tensor:
+    return x.view(getattr(torch, dtype))
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return x.index_select(axis, indices)
+
+
+def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left, values, right.T
+
+
+def choose(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    return then() if condition else otherwise()
 
 
 def all_finite(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from talweg.backend import native
 from talweg.engine.optimizer import RuleOptimizer
 from talweg.engine.options import Options
+from talweg.engine.rule import Slot
 from talweg.engine.step import State, Step
 
-__all__ = ["Options", "RuleOptimizer", "State", "Step", "native"]
+__all__ = ["Options", "RuleOptimizer", "Slot", "State", "Step", "native"]

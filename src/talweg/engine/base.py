@@ -11,7 +11,7 @@ from talweg.engine import keras_private
 from talweg.engine.notices import Notices
 from talweg.engine.rows import Rows, TouchedRows, flatten_rows
 from talweg.engine.storage import NamedState, Storage
-from talweg.engine.variables import path_of, widest_dtype, working_dtype
+from talweg.engine.variables import layout_like, path_of, widest_dtype, working_dtype
 
 Pairs: TypeAlias = list[tuple[Any, Variable]]
 
@@ -73,21 +73,30 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
     def start_state(self) -> None:
         """Set the state that starts from the weights."""
 
-    def add_slot(self, variable: Variable, name: str, initial: float = 0.0) -> Variable:
-        """Add state shaped and placed like `variable`, in its working dtype."""
-        initializer = _filled_with(initial) if initial else "zeros"
-        if keras.backend.standardize_dtype(variable.dtype) == working_dtype(variable):
+    def add_slot(
+        self,
+        variable: Variable,
+        name: str,
+        initial: float | str = 0.0,
+        shape: Sequence[int] | None = None,
+        dtype: str | None = None,
+    ) -> Variable:
+        """Add state that is by default shaped and placed like `variable`, in its working dtype."""
+        initializer = initial if isinstance(initial, str) else _filled_with(initial)
+        dtype = dtype or working_dtype(variable)
+        if shape is None and keras.backend.standardize_dtype(variable.dtype) == dtype:
             return super().add_variable_from_reference(variable, name, initializer)
+        shape = tuple(variable.shape if shape is None else shape)
         return self.add_variable(
-            variable.shape,
+            shape,
             initializer,
-            working_dtype(variable),
+            dtype,
             name=f"{path_of(variable).replace('/', '_')}_{name}",
-            layout=keras_private.layout(variable),
+            layout=layout_like(variable, shape),
         )
 
-    def add_counter(self, name: str, shape: Sequence[int] = ()) -> Variable:
-        return self.add_variable(shape, dtype="int", name=name)
+    def add_counter(self, name: str) -> Variable:
+        return self.add_variable((), dtype="int", name=name)
 
     def run_if(self, condition: Tensor, action: Callable[[], None]) -> None:
         """Run an action that may write to the weights and to this optimizer's state."""
@@ -152,6 +161,16 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
     def end_fit(self, variables: list[Variable]) -> None:
         super().finalize_variable_values(variables)
 
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        shapes, expected = ([tuple(x.shape) for x in xs] for xs in (weights, self.variables))
+        if shapes != expected:
+            raise ValueError(
+                f"The weights must have the shapes of the built optimizer's variables, {expected}. "
+                f"Received: {shapes}"
+            )
+        for variable, value in zip(self.variables, weights, strict=True):
+            variable.assign(value)
+
     def stored_variables(self) -> list[Variable]:
         """The variables that a file holds by position."""
         return list(self.variables)
@@ -172,8 +191,10 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
             self._notices.warn(problem)
 
 
-def _filled_with(value: float) -> Callable[..., Tensor]:
+def _filled_with(value: float) -> Any:
     """Keras's `Constant` would take a float64 value through float32."""
+    if not value:
+        return "zeros"
     return lambda shape, dtype: keras.ops.full(shape, native.tensor(value, dtype), dtype)
 
 

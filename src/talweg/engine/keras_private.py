@@ -84,3 +84,22 @@ def copy_direction(source: Any, target: Any) -> None:
     """Whether more of a metric is better, which `mode="auto"` in Keras's callbacks reads."""
     if hasattr(source, "_direction"):
         target._direction = source._direction
+
+
+class DecayHook:
+    """Listed before a Keras optimizer, has `decay_weights` replace its weight decay."""
+
+    decay_weights: Callable[..., None]
+
+    def _apply_weight_decay(self, variables: list[Variable]) -> None:
+        self.decay_weights(variables)
+
+
+class SaveHook:
+    """Listed before `ModelCheckpoint`, has it write its file within `while_saving()`."""
+
+    while_saving: Callable[..., Any]
+
+    def _save_model(self, *arguments: Any, **keywords: Any) -> None:
+        with self.while_saving():
+            super()._save_model(*arguments, **keywords)  # type: ignore[misc]

@@ -8,21 +8,29 @@ from typing import Any, ClassVar, Self, Unpack
 import keras
 
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import accumulation, clipping, keras_private, tables
-from talweg.engine.base import Pairs, RowAwareOptimizer
+from talweg.engine import accumulation, ema, keras_private, tables
+from talweg.engine.base import Pairs
+from talweg.engine.caution import cautious
 from talweg.engine.config import constructor_config, deserialized
 from talweg.engine.exclusions import DecayExclusions
 from talweg.engine.notices import is_large
-from talweg.engine.options import LearningRate, Options, checked_learning_rate, checked_options
+from talweg.engine.options import (
+    ELEMENT_WISE_OPTIONS,
+    LearningRate,
+    Options,
+    checked_learning_rate,
+    checked_options,
+)
 from talweg.engine.parameter import Parameter, Update
 from talweg.engine.rate_scale import RateScale, schedule_of
 from talweg.engine.rows import Gradient, TouchedRows, is_sparse, map_values, standardize
-from talweg.engine.step import State, Step, Traits
+from talweg.engine.rule import Rule, Slot, current_value
+from talweg.engine.step import DECAY_SHARE, State, Step
 from talweg.engine.storage import NamedState
 from talweg.engine.variables import is_overwritten, widest_dtype, working_dtype
 
 
-class RuleOptimizer(RowAwareOptimizer):
+class RuleOptimizer(Rule):
     """Runs one pure rule: densely, or on the touched rows of tables.
 
     A subclass keeps each constructor argument as an attribute of the same name, declares its
@@ -31,19 +39,21 @@ class RuleOptimizer(RowAwareOptimizer):
     """
 
     lazy_by_default: ClassVar[bool] = False
-    whole_tensor_need: ClassVar[str | None] = None
-    """What the rule needs of a whole tensor; None promises that it is element-wise."""
-    interleaved_slots: ClassVar[tuple[str, ...]] = ()
-    """Slots stored variable by variable, not slot by slot, to match the files of a Keras class."""
 
     def __init__(self, learning_rate: LearningRate, **options: Unpack[Options]) -> None:
-        lazy = tables.checked_lazy(options.pop("lazy", self.lazy_by_default))
-        if lazy:
-            self.require_element_wise("lazy", lazy)
+        given = self.option_defaults() | checked_options(options)
+        own = {name: given.pop(name) for name in self.option_defaults()}
+        for name in ELEMENT_WISE_OPTIONS if self.whole_tensor_need else ():
+            if own[name]:
+                raise ValueError(
+                    f"`{name}` needs an element-wise rule, and {type(self).__name__} needs "
+                    f"{self.whole_tensor_need}. Received: {name}={own[name]!r}"
+                )
         rate = checked_learning_rate(learning_rate)
         with native.constants_in(keras.config.floatx()):
-            super().__init__(learning_rate=rate, **checked_options(options))
-        self.lazy = lazy
+            super().__init__(learning_rate=rate, **given)
+        self.lazy, self.cautious = own["lazy"], own["cautious"]
+        self.state_dtype = own["state_dtype"]
         self._exclusions = DecayExclusions()
         self._parameters: list[Parameter] = []
         self._rate_scale = RateScale()
@@ -51,49 +61,7 @@ class RuleOptimizer(RowAwareOptimizer):
     @classmethod
     def option_defaults(cls) -> dict[str, Any]:
         """The options that Keras lacks."""
-        return {"lazy": cls.lazy_by_default}
-
-    def require_element_wise(self, option: str, value: Any) -> None:
-        if self.whole_tensor_need:
-            raise ValueError(
-                f"`{option}` needs an element-wise rule, and {type(self).__name__} needs "
-                f"{self.whole_tensor_need}. Received: {option}={value!r}"
-            )
-
-    def traits(self, variable: Variable) -> Traits:
-        """Plain facts about a variable, fixed at the build, for the rule's `step.traits`."""
-        return {}
-
-    def slots(self) -> dict[str, float]:
-        """The name and initial value of each piece of state that is shaped like a weight."""
-        return {}
-
-    def scalars(self) -> dict[str, float]:
-        """The name and initial value of each number that all variables share across steps."""
-        return {}
-
-    def prepare(self, scalars: State, step: Step) -> State:
-        """Compute, once an update, what the rule reads from `step.shared`.
-
-        The result must hold the next value of each of the declared `scalars`.
-        """
-        return scalars
-
-    def step_rate(self, rate: Tensor, updates: Tensor) -> Tensor:
-        """The rate of an update, for an algorithm that has a schedule of its own."""
-        return rate
-
-    def decayed(self, weight: Tensor, step: Step) -> Tensor:
-        """The weight that the rule gets, unless it is excluded from decay."""
-        if not self.weight_decay:
-            return weight
-        return weight - weight * (self.weight_decay * step.learning_rate)
-
-    def rule(
-        self, gradient: Tensor, weight: Tensor, state: State, step: Step
-    ) -> tuple[Tensor, State]:
-        """Return the new weight and the new value of every slot, with no side effect."""
-        raise NotImplementedError(f"{type(self).__name__} must define `rule`.")
+        return {"lazy": cls.lazy_by_default, "cautious": False, "state_dtype": None}
 
     @property
     def learning_rate(self) -> Tensor:
@@ -149,21 +117,18 @@ class RuleOptimizer(RowAwareOptimizer):
 
     def build_state(self, variables: list[Variable]) -> None:
         self._parameters = [
-            Parameter(
-                v,
-                working_dtype(v),
-                tables.is_table(v, self.lazy),
-                self.traits(v) | ({"decays": False} if excluded else {}),
-            )
-            for v, excluded in zip(variables, self._exclusions.resolve(variables), strict=True)
+            Parameter(v, working_dtype(v), tables.is_table(v, self.lazy), {}) for v in variables
         ]
+        self.refresh_traits()
         self._widest_dtype = widest_dtype(variables)
-        slots = self.slots()
-        separate = [(name,) for name in slots if name not in self.interleaved_slots]
+        trained = [p for p in self._parameters if not is_overwritten(p.variable)]
+        wanted = [self.slots_of(p.variable, p.traits) for p in trained]
+        names = dict.fromkeys(name for slots in wanted for name in slots)
+        separate = [(name,) for name in names if name not in self.interleaved_slots]
         for group in (self.interleaved_slots, *separate):
-            for parameter in self._parameters:
-                for name in () if is_overwritten(parameter.variable) else group:
-                    parameter.slots[name] = self.add_slot(parameter.variable, name, slots[name])
+            for parameter, slots in zip(trained, wanted, strict=True):
+                for name in filter(slots.__contains__, group):
+                    self._add_state(parameter, name, slots[name])
         self._scalars = {
             name: self.add_variable(
                 (), keras.initializers.Constant(initial), self._widest_dtype, name=name
@@ -172,8 +137,26 @@ class RuleOptimizer(RowAwareOptimizer):
         }
         if schedule_of(self) is not None:
             self._rate_scale.build(self)
+        self.check_tables(variables)
+
+    def check_tables(self, variables: list[Variable]) -> None:
         if self.lazy and not self.tables():
             self._notices.warn(tables.no_table_message(variables, self.lazy))
+
+    def refresh_traits(self) -> None:
+        excluded = self._exclusions.resolve([p.variable for p in self._parameters])
+        for parameter, is_excluded in zip(self._parameters, excluded, strict=True):
+            parameter.traits = self.traits(parameter.variable)
+            if is_excluded:
+                parameter.traits["decays"] = False
+
+    def _add_state(self, parameter: Parameter, name: str, slot: Slot) -> None:
+        is_narrow = self.state_dtype and slot.shape is None and not slot.exact
+        dtype = self.state_dtype if is_narrow else None
+        parameter.slots[name] = self.add_slot(
+            parameter.variable, name, slot.initial, slot.shape, dtype
+        )
+        parameter.narrow += [name] if is_narrow else []
 
     def apply_pairs(self, pairs: Pairs) -> None:
         # Every gradient is checked before the first write, so that an error loses nothing.
@@ -192,9 +175,8 @@ class RuleOptimizer(RowAwareOptimizer):
 
     def _received(self, raw: Any, parameter: Parameter) -> Gradient:
         variable = parameter.variable
-        if self.lazy and not parameter.is_table and is_sparse(raw):
-            self._notices.warn(tables.not_a_table_message(variable, self.lazy))
-        gradient = standardize(raw, variable, parameter.is_table)
+        keeps_rows = parameter.is_table or (is_sparse(raw) and self.keeps_stray_rows(variable))
+        gradient = standardize(raw, variable, keeps_rows)
         if parameter.is_table and is_large(variable):
             reason = self._slow_path_reason(variable, gradient)
             if reason:
@@ -202,6 +184,12 @@ class RuleOptimizer(RowAwareOptimizer):
         if self.loss_scale_factor is None or is_overwritten(variable):
             return gradient
         return map_values(lambda values: values / self.loss_scale_factor, gradient)
+
+    def keeps_stray_rows(self, variable: Variable) -> bool:
+        """Whether a sparse gradient for a variable that is no table is applied lazily."""
+        if self.lazy:
+            self._notices.warn(tables.not_a_table_message(variable, self.lazy))
+        return False
 
     def _slow_path_reason(self, table: Variable, gradient: Gradient) -> str | None:
         if self.use_ema:
@@ -229,68 +217,52 @@ class RuleOptimizer(RowAwareOptimizer):
         """One real update, in Keras's order: clip, decay, rule, average, constrain."""
         for update in updates:
             if is_overwritten(update.parameter.variable):
-                update.run(lambda gradient, _, state: (gradient, state))
+                native.write(update.parameter.variable, update.overwriting_value())
         updates = [u for u in updates if not is_overwritten(u.parameter.variable)]
-        step = self._next_step()
+        gradients = self.clipped([update.gradient for update in updates])
+        updates = [u._replace(gradient=g) for u, g in zip(updates, gradients, strict=True)]
+        step = self._next_step(updates)
         steps = {dtype: step.astype(dtype) for dtype in {u.parameter.dtype for u in updates}}
-        for update in self._clipped(updates):
-            parameter = update.parameter
-            own_step = replace(steps[parameter.dtype], traits=parameter.traits)
-            update.run(partial(self._decay_and_rule, own_step))
+        for update in updates:
+            own_step = replace(steps[update.parameter.dtype], traits=update.parameter.traits)
+            update.run(partial(self._whole_rule, own_step, update.is_lazy), step.updates)
         for name, variable in self._scalars.items():
             native.write(variable, step.shared[name])
         if self.use_ema:
-            self._update_ema(step.updates)
+            ema.update_averages(self, self._parameters, step.updates)
         for update in updates:
             variable = update.parameter.variable
             if variable.constraint is not None:
                 native.write(variable, variable.constraint(variable))
 
-    def _next_step(self) -> Step:
-        dtype, updates = self._widest_dtype, native.tensor(self.iterations)
-        number = native.tensor(updates + 1, dtype)
+    def _next_step(self, updates: list[Update]) -> Step:
+        dtype, count = self._widest_dtype, native.tensor(self.iterations)
+        number = native.tensor(count + 1, dtype)
         rate = self.step_rate(native.tensor(self.learning_rate, dtype), number - 1)
-        step = Step(rate, number, updates)
-        stored = {name: native.read(variable) for name, variable in self._scalars.items()}
-        return replace(step, shared=self.prepare(stored, step))
+        scalars = {name: native.read(variable) for name, variable in self._scalars.items()}
+        step = Step(rate, number, count, dict(scalars))
+        for parameter, gradient, _ in updates if type(self).survey is not Rule.survey else ():
+            found = self.survey(gradient, parameter.read_state(), step.astype(parameter.dtype))
+            for name, value in found.items():
+                scalars[name] = scalars.get(name, 0.0) + native.tensor(value, dtype)
+        step = replace(step, shared=self.prepare(scalars, step))
+        if not self.weight_decay:
+            return step
+        share = self.decay_share(current_value(self.weight_decay, count, dtype), step)
+        return step if share is None else replace(step, shared=step.shared | {DECAY_SHARE: share})
 
-    def clipped(self, gradients: list[Gradient]) -> list[Gradient]:
-        if self.clipvalue:
-            gradients = clipping.clip_each_by_value(gradients, self.clipvalue)
-        if self.clipnorm:
-            gradients = clipping.clip_each_by_norm(gradients, self.clipnorm)
-        if self.global_clipnorm:
-            gradients = clipping.clip_by_global_norm(gradients, self.global_clipnorm)
-        return gradients
-
-    def _clipped(self, updates: list[Update]) -> list[Update]:
-        gradients = self.clipped([update.gradient for update in updates])
-        return [u._replace(gradient=g) for u, g in zip(updates, gradients, strict=True)]
-
-    def _decay_and_rule(
-        self, step: Step, gradient: Tensor, weight: Tensor, state: State
+    def _whole_rule(
+        self, step: Step, is_lazy: bool, gradient: Tensor, weight: Tensor, state: State
     ) -> tuple[Tensor, State]:
-        weight = self.decayed(weight, step) if step.decays else weight
-        return self.rule(gradient, weight, state, step)
-
-    def _update_ema(self, updates: Tensor) -> None:
-        """Keras's `use_ema`, clocked by real updates."""
-        frequency = self.ema_overwrite_frequency
-        for parameter, average in zip(
-            self._parameters, keras_private.ema_averages(self), strict=True
-        ):
-            if average is None:
-                continue
-            weight = native.tensor(parameter.variable, parameter.dtype)
-            momentum = native.tensor(updates > 0, parameter.dtype) * self.ema_momentum
-            mean = momentum * native.tensor(average, parameter.dtype) + (1 - momentum) * weight
-            native.write(average, mean)
-            if frequency:
-                due = (updates + 1) % frequency == 0
-                native.write(parameter.variable, native.where(due, mean, weight))
+        if step.decays and DECAY_SHARE in step.shared:
+            weight = weight - weight * step.shared[DECAY_SHARE]
+        proposed, state = self.rule(gradient, weight, state, step)
+        return cautious(weight, proposed, gradient, is_lazy) if self.cautious else proposed, state
 
     def get_config(self) -> dict[str, Any]:
-        config = {**super().get_config(), "lazy": self.lazy}
+        config: dict[str, Any] = super().get_config() | {
+            n: getattr(self, n) for n in self.option_defaults()
+        }
         config |= constructor_config(self, stop_at=RuleOptimizer)
         if exclusions := self._exclusions.get_config():
             config["decay_exclusions"] = exclusions

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias, TypedDict
 
-from talweg.engine import checks
+import keras
+
+from talweg.engine import checks, tables
 
 LearningRate: TypeAlias = float | Callable[..., Any]
 """A number, a `LearningRateSchedule`, or a function without arguments."""
@@ -14,6 +16,8 @@ class OptionsWithoutDecay(TypedDict, total=False):
     """`Options`, for an algorithm that spells out `weight_decay` itself."""
 
     lazy: bool | str
+    cautious: bool
+    state_dtype: str | None
     clipnorm: float | None
     clipvalue: float | None
     global_clipnorm: float | None
@@ -26,16 +30,21 @@ class OptionsWithoutDecay(TypedDict, total=False):
 
 
 class Options(OptionsWithoutDecay, total=False):
-    """The options of `keras.optimizers.Optimizer`, and `lazy`.
+    """The options of `keras.optimizers.Optimizer`, and talweg's own.
 
     `lazy=True` updates only the touched rows of the variables named `embeddings`;
-    `lazy="regex"` picks those tables by variable path instead.
+    `lazy="regex"` picks those tables by variable path instead. `cautious=True` moves only the
+    entries whose step goes against their gradient. `state_dtype="bfloat16"` stores the state in
+    half the memory, with stochastic rounding.
     """
 
     weight_decay: float | None
 
 
+ELEMENT_WISE_OPTIONS = ("lazy", "cautious", "state_dtype")
+
 _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
+    "state_dtype": partial(checks.choice, choices=["bfloat16"]),
     "weight_decay": checks.non_negative,
     "clipnorm": checks.positive,
     "clipvalue": checks.positive,
@@ -45,6 +54,8 @@ _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
     "gradient_accumulation_steps": partial(checks.integer, minimum=2),
 }
 _REQUIRED: dict[str, Callable[[str, Any], Any]] = {
+    "lazy": lambda _, value: tables.checked_lazy(value),
+    "cautious": checks.flag,
     "use_ema": checks.flag,
     "ema_momentum": checks.fraction,
 }
@@ -61,5 +72,8 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def checked_learning_rate(value: Any) -> Any:
-    return value if callable(value) else checks.non_negative("learning_rate", value)
+def checked_learning_rate(value: Any, name: str = "learning_rate") -> Any:
+    """A schedule may come serialized."""
+    if isinstance(value, dict) and "class_name" in value:
+        return keras.saving.deserialize_keras_object(value)
+    return value if callable(value) else checks.non_negative(name, value)

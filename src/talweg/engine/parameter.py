@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from talweg.backend import Tensor, Variable, native
+from talweg.engine import rounding
 from talweg.engine.rows import Gradient, TouchedRows, along_rows
 from talweg.engine.step import State, Traits
 
@@ -14,11 +15,28 @@ BoundRule: TypeAlias = Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
 
 @dataclass(eq=False)
 class Parameter:
+    """`narrow` names the slots that are stored in bfloat16."""
+
     variable: Variable
     dtype: str
     is_table: bool
     traits: Traits
     slots: dict[str, Variable] = field(default_factory=dict)
+    narrow: list[str] = field(default_factory=list)
+
+    def read_state(self, ids: Tensor | None = None) -> State:
+        """Whole, or the rows `ids`."""
+        state = {
+            name: native.read(slot) if ids is None else native.read_rows(slot, ids)
+            for name, slot in self.slots.items()
+        }
+        return state | {name: native.tensor(state[name], self.dtype) for name in self.narrow}
+
+    def storable(self, state: State, ids: Tensor | None, updates: Tensor) -> State:
+        if not self.narrow:
+            return state
+        noise = rounding.noise(tuple(self.variable.shape), ids, updates)
+        return state | {n: rounding.rounded(state[n], noise, i) for i, n in enumerate(self.narrow)}
 
 
 class Update(NamedTuple):
@@ -37,34 +55,46 @@ class Update(NamedTuple):
         touched = along_rows(native.nonzero_rows(gradient), len(parameter.variable.shape))
         return cls(parameter, gradient, touched)
 
-    def run(self, rule: BoundRule) -> None:
+    @property
+    def is_lazy(self) -> bool:
+        return self.parameter.is_table or isinstance(self.gradient, TouchedRows)
+
+    def overwriting_value(self) -> Tensor:
+        """For a variable whose "gradient" is its next value."""
+        if self.mask is None:
+            return self.gradient
+        kept = native.tensor(self.parameter.variable, self.parameter.dtype)
+        return native.where(self.mask, self.gradient, kept)
+
+    def run(self, rule: BoundRule, updates: Tensor) -> None:
         if isinstance(self.gradient, TouchedRows):
-            _run_on_rows(rule, self.parameter, *self.gradient)
+            self._run_on_rows(rule, updates)
         else:
-            _run_densely(rule, *self)
+            self._run_densely(rule, updates)
 
+    def _run_on_rows(self, rule: BoundRule, updates: Tensor) -> None:
+        parameter, (ids, gradient), _ = self
+        weight = native.tensor(native.read_rows(parameter.variable, ids), parameter.dtype)
+        new_weight, new_state = rule(gradient, weight, parameter.read_state(ids))
+        new_state = parameter.storable(new_state, ids, updates)
+        for name, slot in parameter.slots.items():
+            native.write_rows(slot, ids, new_state[name])
+        native.write_rows(parameter.variable, ids, new_weight)
 
-def _run_on_rows(rule: BoundRule, parameter: Parameter, ids: Tensor, gradient: Tensor) -> None:
-    weight = native.tensor(native.read_rows(parameter.variable, ids), parameter.dtype)
-    state = {name: native.read_rows(slot, ids) for name, slot in parameter.slots.items()}
-    new_weight, new_state = rule(gradient, weight, state)
-    for name, slot in parameter.slots.items():
-        native.write_rows(slot, ids, new_state[name])
-    native.write_rows(parameter.variable, ids, new_weight)
-
-
-def _run_densely(
-    rule: BoundRule, parameter: Parameter, gradient: Tensor, mask: Tensor | None
-) -> None:
-    weight = native.tensor(native.read(parameter.variable), parameter.dtype)
-    state = {name: native.read(slot) for name, slot in parameter.slots.items()}
-    new_weight, new_state = rule(gradient, weight, dict(state))
-    if mask is not None:
-        new_weight = native.where(mask, new_weight, weight)
-        new_state = {name: native.where(mask, new_state[name], state[name]) for name in state}
-    # A rule may hand an input back under another name, and on torch that is live memory.
-    inputs = {id(value) for value in (weight, *state.values())}
-    new_state = {name: native.copy(x) if id(x) in inputs else x for name, x in new_state.items()}
-    native.write(parameter.variable, new_weight)
-    for name, slot in parameter.slots.items():
-        native.write(slot, new_state[name])
+    def _run_densely(self, rule: BoundRule, updates: Tensor) -> None:
+        parameter, gradient, mask = self
+        weight = native.tensor(native.read(parameter.variable), parameter.dtype)
+        state = parameter.read_state()
+        new_weight, new_state = rule(gradient, weight, dict(state))
+        new_state = parameter.storable(new_state, None, updates)
+        if mask is not None:
+            new_weight = native.where(mask, new_weight, weight)
+            new_state = {name: native.where(mask, new_state[name], state[name]) for name in state}
+        # A rule may hand an input back under another name, and on torch that is live memory.
+        inputs = {id(value) for value in (weight, *state.values())}
+        new_state = {
+            name: native.copy(x) if id(x) in inputs else x for name, x in new_state.items()
+        }
+        native.write(parameter.variable, new_weight)
+        for name, slot in parameter.slots.items():
+            native.write(slot, new_state[name])

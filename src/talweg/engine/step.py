@@ -9,6 +9,9 @@ from talweg.backend import Tensor, native
 State: TypeAlias = dict[str, Tensor]
 Traits: TypeAlias = dict[str, Any]
 
+DECAY_SHARE = "decay_share"
+"""In `Step.shared`, if there is weight decay: what `Rule.decay_share` gave."""
+
 
 @dataclass(frozen=True)
 class Step:

@@ -1,10 +1,12 @@
 """Facts about a variable, be it Keras's or a plain `tf.Variable`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import keras
 
 from talweg.backend import Variable
+from talweg.engine import keras_private
 
 
 def path_of(variable: Variable) -> str:
@@ -27,3 +29,17 @@ def widest_dtype(variables: Iterable[Variable]) -> str:
 def is_overwritten(variable: Variable) -> bool:
     """Whether its "gradient" is its next value, as for the scales of float8 training."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def layout_like(variable: Variable, shape: tuple[int, ...]) -> Any:
+    """How to shard state of this shape: along the leading axes that it shares with the variable."""
+    layout = keras_private.layout(variable)
+    if layout is None or shape == tuple(variable.shape):
+        return layout
+    shared = zip(getattr(layout, "axes", ()), variable.shape, shape, strict=False)
+    axes = [axis if theirs == ours else None for axis, theirs, ours in shared]
+    if not any(axes):
+        return None
+    return keras.distribution.TensorLayout(
+        axes + [None] * (len(shape) - len(axes)), layout.device_mesh
+    )

@@ -4,15 +4,25 @@ from talweg.optimizers import legacy as legacy
 from talweg.optimizers.adagrad import Adagrad
 from talweg.optimizers.adam import Adam, AdamW, LazyAdam
 from talweg.optimizers.adam_weight_decay import AdamWeightDecay
+from talweg.optimizers.adan import Adan
+from talweg.optimizers.ademamix import AdEMAMix
 from talweg.optimizers.amsgrad import AMSGrad, LazyAMSGrad
+from talweg.optimizers.cocob import COCOB
+from talweg.optimizers.conditional_gradient import ConditionalGradient
 from talweg.optimizers.epoch_adam import EpochAdam, EpochAdamW
 from talweg.optimizers.lamb import LAMB
 from talweg.optimizers.lars import LARS
 from talweg.optimizers.mamgd import MAMGD
+from talweg.optimizers.muon import Muon
 from talweg.optimizers.nadam import LazyNadam, Nadam
+from talweg.optimizers.novograd import NovoGrad
+from talweg.optimizers.prodigy import Prodigy
+from talweg.optimizers.proximal import ProximalAdagrad, Yogi
+from talweg.optimizers.rectified import AdaBelief, RectifiedAdam
 from talweg.optimizers.rmsprop import RMSprop
 from talweg.optimizers.sgd import SGD
 from talweg.optimizers.sign import AddSign, LazyAddSign, LazyPowerSign, PowerSign
+from talweg.optimizers.soap import SOAP
 from talweg.wrappers.averaging import AveragedOptimizerWrapper
 from talweg.wrappers.epoch_clock import EpochClock
 from talweg.wrappers.latest_average import LatestAverage
@@ -24,18 +34,24 @@ from talweg.wrappers.swa import SWA
 from talweg.wrappers.transformed import Transformed
 
 __all__ = [
+    "COCOB",
     "LAMB",
     "LARS",
     "MAMGD",
     "SGD",
+    "SOAP",
     "SWA",
     "AMSGrad",
+    "AdEMAMix",
+    "AdaBelief",
     "Adagrad",
     "Adam",
     "AdamW",
     "AdamWeightDecay",
+    "Adan",
     "AddSign",
     "AveragedOptimizerWrapper",
+    "ConditionalGradient",
     "EpochAdam",
     "EpochAdamW",
     "EpochClock",
@@ -50,9 +66,15 @@ __all__ = [
     "Lookahead",
     "LossScaleOptimizer",
     "MovingAverage",
+    "Muon",
     "Nadam",
+    "NovoGrad",
     "PowerSign",
+    "Prodigy",
+    "ProximalAdagrad",
     "RMSprop",
+    "RectifiedAdam",
     "SkipNonFinite",
     "Transformed",
+    "Yogi",
 ]

@@ -6,11 +6,12 @@ from talweg.backend import Tensor, native
 from talweg.engine import Options, State, Step, checks
 from talweg.engine.config import register
 from talweg.engine.options import LearningRate, OptionsWithoutDecay
-from talweg.optimizers.moments import MomentOptimizer, updated_moments
+from talweg.optimizers.moments import MomentOptimizer, corrected_rate, moving_average
+from talweg.optimizers.rowwise import RowwiseRule, squared
 
 
 @register
-class Adam(MomentOptimizer):
+class Adam(MomentOptimizer, RowwiseRule):
     """Adam (Kingma and Ba, 2015), as `keras.optimizers.Adam`.
 
     With `m` and `v` the moving averages of `g` and `g * g`:
@@ -23,8 +24,11 @@ class Adam(MomentOptimizer):
         beta_2: The decay of `v`, in [0, 1).
         epsilon: Added to the root of the uncorrected `v`.
         amsgrad: Whether to divide by the largest `v` so far.
+        rowwise: Whether tables keep one `v` a row, from the row's mean of `g * g`.
         **options: `lazy` and Keras's base options; see `talweg.engine.Options`.
     """
+
+    rowwise_slots = ("velocity", "velocity_hat")
 
     def __init__(
         self,
@@ -33,26 +37,29 @@ class Adam(MomentOptimizer):
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
         amsgrad: bool = False,
+        *,
+        rowwise: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, **options)
         self.amsgrad = checks.flag("amsgrad", amsgrad)
+        self.rowwise = checks.flag("rowwise", rowwise)
 
     def slots(self) -> dict[str, float]:
         return super().slots() | ({"velocity_hat": 0.0} if self.amsgrad else {})
 
     def prepare(self, scalars: State, step: Step) -> State:
-        correction = native.sqrt(step.bias_correction(self.beta_2))
-        return {"rate": step.learning_rate * correction / step.bias_correction(self.beta_1)}
+        return {"rate": corrected_rate(step, self.beta_1, self.beta_2)}
 
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step
     ) -> tuple[Tensor, State]:
-        new = updated_moments(state, gradient, self.beta_1, self.beta_2)
-        velocity = new["velocity"]
+        velocity = moving_average(state["velocity"], squared(gradient, step), self.beta_2)
+        momentum = moving_average(state["momentum"], gradient, self.beta_1)
+        new = {"momentum": momentum, "velocity": velocity}
         if self.amsgrad:
             velocity = new["velocity_hat"] = native.maximum(state["velocity_hat"], velocity)
-        change = step.shared["rate"] * new["momentum"] / (native.sqrt(velocity) + self.epsilon)
+        change = step.shared["rate"] * momentum / (native.sqrt(velocity) + self.epsilon)
         return weight - change, new
 
 
@@ -84,9 +91,18 @@ class AdamW(Adam):
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
         amsgrad: bool = False,
+        *,
+        rowwise: bool = False,
         **options: Unpack[OptionsWithoutDecay],
     ) -> None:
         decay = checks.non_negative("weight_decay", weight_decay)
         super().__init__(
-            learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay=decay, **options
+            learning_rate,
+            beta_1,
+            beta_2,
+            epsilon,
+            amsgrad,
+            rowwise=rowwise,
+            weight_decay=decay,
+            **options,
         )

@@ -45,8 +45,8 @@ class LayerwiseRule(DecayByPattern):
         patterns = self.exclude_from_layer_adaptation or self._exclude_from_weight_decay_argument
         return super().traits(variable) | {"adapts": not path_matches(variable, patterns)}
 
-    def decayed(self, weight: Tensor, step: Step) -> Tensor:
-        return weight
+    def decay_share(self, weight_decay: Tensor, step: Step) -> None:
+        return None
 
     def with_decay(self, direction: Tensor, weight: Tensor, step: Step) -> Tensor:
         decays = step.decays and self.weight_decay

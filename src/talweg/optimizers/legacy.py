@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from talweg.backend import Tensor, native
+from talweg.backend import Tensor, Variable, native
 from talweg.engine import RuleOptimizer, checks
 from talweg.engine.config import register
 from talweg.engine.options import LearningRate
@@ -26,6 +26,12 @@ class LegacyRule(RuleOptimizer):
         self.clipvalue = None if clipvalue is None else checks.positive("clipvalue", clipvalue)
 
     lr = RuleOptimizer.learning_rate
+
+    def get_slot(self, variable: Variable, name: str) -> Variable:
+        """A variable's piece of state; "m", "v" and "vhat" are the legacy names of the moments."""
+        slots = self._parameters[self.position(variable)].slots
+        name = {"m": "momentum", "v": "velocity", "vhat": "velocity_hat"}.get(name, name)
+        return slots[checks.choice("name", name, list(slots))]
 
     def step_rate(self, rate: Tensor, updates: Tensor) -> Tensor:
         return rate / (1 + self.decay * updates) if self.decay else rate

@@ -34,6 +34,8 @@ class MAMGD(MomentOptimizer):
         **options: `lazy` and Keras's base options; see `talweg.engine.Options`.
     """
 
+    exact_slots = ("previous_weight",)
+
     def __init__(
         self,
         learning_rate: LearningRate = 0.001,

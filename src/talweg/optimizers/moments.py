@@ -23,6 +23,12 @@ def corrections(step: Step, beta_1: float, beta_2: float) -> State:
     return {"first": 1 / step.bias_correction(beta_1), "second": 1 / step.bias_correction(beta_2)}
 
 
+def corrected_rate(step: Step, beta_1: float, beta_2: float) -> Tensor:
+    """The rate that makes up for the bias in `m / sqrt(v)`."""
+    correction = native.sqrt(step.bias_correction(beta_2))
+    return step.learning_rate * correction / step.bias_correction(beta_1)
+
+
 class MomentOptimizer(RuleOptimizer):
     """Keeps moving averages of the gradient (`momentum`) and of its square (`velocity`)."""
 

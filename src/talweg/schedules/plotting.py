@@ -20,13 +20,16 @@ def plot(schedule: Any, steps: int, ax: Any = None) -> Any:
     steps = checks.integer("steps", steps, minimum=1)
     if not callable(schedule):
         checks.reject("schedule", schedule, "a schedule")
-    if ax is None:
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError("Plots need matplotlib, which is talweg's extra `plot`.") from error
-        ax = pyplot.subplots()[1]
+    ax = ax or new_axes()
     points = np.linspace(0, steps, min(steps, _MOST_POINTS) + 1).round().astype(int).tolist()
     ax.plot(points, [float(schedule(step)) for step in points], label=type(schedule).__name__)
     ax.set(xlabel="step", ylabel="learning rate")
     return ax
+
+
+def new_axes() -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib, which is talweg's extra `plot`.") from error
+    return pyplot.subplots()[1]

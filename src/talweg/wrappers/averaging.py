@@ -27,8 +27,8 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     starts_at_zero: ClassVar[bool] = False
 
-    def __init__(self, optimizer: Any, name: str | None = None) -> None:
-        super().__init__(optimizer, name)
+    def __init__(self, optimizer: Any, name: str | None = None, **clipping: float | None) -> None:
+        super().__init__(optimizer, name, **clipping)
         self._averages: list[Average] = []
         self._non_trainable = NonTrainableValues()
 
@@ -64,7 +64,9 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def _add_average(self, weight: Variable, is_lazy: bool) -> Average:
         entry = Average(weight, self.add_slot(weight, "average"), working_dtype(weight))
         if is_lazy:
-            entry.row_clocks = self.add_counter(f"{entry.average.name}_clocks", weight.shape[:1])
+            entry.row_clocks = self.add_slot(
+                weight, "average_clocks", shape=weight.shape[:1], dtype="int"
+            )
             native.write(entry.row_clocks, native.read(entry.row_clocks) + self._now())
         if keras.backend.standardize_dtype(weight.dtype) != entry.dtype:
             entry.stash = self.add_variable_from_reference(weight, "stash")
@@ -124,6 +126,25 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
             return [entry.swapped_value() for entry in self._averages]
         with native.constants_in(max(entry.dtype for entry in self._averages)):
             return [entry.value(self.share, self._now()) for entry in self._averages]
+
+    def get_slot(self, variable: Variable, name: str) -> Variable:
+        """The variable that holds a weight's "average"; while swapped, it holds the live value."""
+        self._require_built()
+        if name != "average":
+            return self.inner_optimizer.get_slot(variable, name)
+        self.settle()
+        return self._averages[self.position(variable)].average
+
+    def shadow_copy(self, model_or_weights: Any) -> None:
+        """The set-up call of Addons and the Model Garden, which `build` makes needless."""
+        weights = getattr(model_or_weights, "weights", model_or_weights)
+        self.build([weight for weight in weights if weight.trainable])
+        if weights is not model_or_weights:
+            self.follow(model_or_weights)
+
+    @property
+    def has_shadow_copy(self) -> bool:
+        return bool(self.built)
 
     def settle(self) -> None:
         super().settle()

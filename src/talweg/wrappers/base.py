@@ -1,13 +1,13 @@
 """The base of every wrapper."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
 
 import keras
 
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import keras_private
+from talweg.engine import checks, keras_private
 from talweg.engine.base import Pairs, RowAwareOptimizer
 from talweg.engine.config import constructor_config, deserialized
 from talweg.engine.options import LearningRate
@@ -45,6 +45,29 @@ def checked_inner(optimizer: Any, wrapper_name: str) -> Any:
     return inner
 
 
+def _set_clipping(inner: Any, options: dict[str, float | None]) -> None:
+    kinds = ("clipnorm", "clipvalue", "global_clipnorm")
+    for name, limit in options.items():
+        if name not in kinds:
+            raise TypeError(f"Pass `{name}` to the wrapped optimizer. Received: {name}={limit!r}")
+        if limit is not None and any(getattr(inner, kind) for kind in kinds):
+            checks.reject(name, limit, "left out, as the wrapped optimizer already clips")
+        if limit is not None:
+            setattr(inner, name, checks.positive(name, limit))
+
+
+def apply_to(optimizer: Any, pairs: Pairs) -> None:
+    """From within `apply_pairs`, pass gradients on to one of our optimizers or to any other."""
+    variables = [variable for _, variable in pairs]
+    if isinstance(optimizer, RowAwareOptimizer):
+        optimizer.apply([gradient for gradient, _ in pairs], variables)
+    else:
+        native.in_replicas(
+            lambda gradients: optimizer.apply(gradients, variables),
+            [standardize(g, v, False) if isinstance(g, Rows) else g for g, v in pairs],
+        )
+
+
 def _forwarded(name: str) -> Any:
     def set_on_inner(self: "OptimizerWrapper", value: Any) -> None:
         if self._forwards:  # Keras's constructor would overwrite the inner value with None
@@ -66,8 +89,10 @@ class OptimizerWrapper(RowAwareOptimizer):
     clipvalue = _forwarded("clipvalue")
     global_clipnorm = _forwarded("global_clipnorm")
 
-    def __init__(self, optimizer: Any, name: str | None = None) -> None:
+    def __init__(self, optimizer: Any, name: str | None = None, **clipping: float | None) -> None:
+        """A clip option is set on the wrapped optimizer, which is where clipping happens."""
         inner = checked_inner(optimizer, type(self).__name__)
+        _set_clipping(inner, clipping)
         super().__init__(name=name, **self.keras_arguments(inner))
         self.inner_optimizer = inner
         self._forwards = True
@@ -80,7 +105,8 @@ class OptimizerWrapper(RowAwareOptimizer):
 
     def __dir__(self) -> Iterable[str]:
         # Keras saves every optimizer that `dir` leads it to, and this one stores the inner state.
-        return [name for name in super().__dir__() if name not in ("inner_optimizer", "optimizer")]
+        hidden = ("inner_optimizer", "optimizer", "_optimizer")
+        return [name for name in super().__dir__() if name not in hidden]
 
     @property
     def optimizer(self) -> Any:
@@ -98,16 +124,6 @@ class OptimizerWrapper(RowAwareOptimizer):
     @property
     def weights(self) -> list[Variable]:
         return self.variables
-
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        shapes, expected = ([tuple(x.shape) for x in xs] for xs in (weights, self.variables))
-        if shapes != expected:
-            raise ValueError(
-                f"The weights must have the shapes of the built optimizer's variables, {expected}. "
-                f"Received: {shapes}"
-            )
-        for variable, value in zip(self.variables, weights, strict=True):
-            variable.assign(value)
 
     @property
     def learning_rate(self) -> Tensor:
@@ -181,15 +197,8 @@ class OptimizerWrapper(RowAwareOptimizer):
     def apply_inner(self, pairs: Pairs) -> Tensor:
         """Call the inner optimizer, and return its number of real updates before the call."""
         before = native.copy(native.tensor(self.iterations))
-        variables = [variable for _, variable in pairs]
         with self.rate_scope():
-            if self._wraps_ours:
-                self.inner_optimizer.apply([gradient for gradient, _ in pairs], variables)
-            else:
-                native.in_replicas(
-                    lambda gradients: self.inner_optimizer.apply(gradients, variables),
-                    [standardize(g, v, False) if isinstance(g, Rows) else g for g, v in pairs],
-                )
+            apply_to(self.inner_optimizer, pairs)
         return before
 
     def get_config(self) -> dict[str, Any]:

@@ -31,8 +31,9 @@ class Lookahead(OptimizerWrapper):
         sync_period: int = 6,
         slow_step_size: float = 0.5,
         name: str | None = None,
+        **clipping: float | None,
     ) -> None:
-        super().__init__(optimizer, name)
+        super().__init__(optimizer, name, **clipping)
         self.sync_period = checks.integer("sync_period", sync_period, minimum=1)
         self.slow_step_size = checks.fraction("slow_step_size", slow_step_size)
 

@@ -65,8 +65,9 @@ class MovingAverage(ClosedFormAverage):
         start_step: int = 0,
         dynamic_decay: bool = False,
         name: str | None = None,
+        **clipping: float | None,
     ) -> None:
-        super().__init__(optimizer, name)
+        super().__init__(optimizer, name, **clipping)
         self.average_decay = checks.fraction("average_decay", average_decay)
         self.num_updates = (
             None if num_updates is None else checks.integer("num_updates", num_updates)

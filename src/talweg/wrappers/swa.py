@@ -26,8 +26,9 @@ class SWA(ClosedFormAverage):
         start_averaging: int = 0,
         average_period: int = 10,
         name: str | None = None,
+        **clipping: float | None,
     ) -> None:
-        super().__init__(optimizer, name)
+        super().__init__(optimizer, name, **clipping)
         self.start_averaging = checks.integer("start_averaging", start_averaging)
         self.average_period = checks.integer("average_period", average_period, minimum=1)
 

@@ -1,0 +1,179 @@
+"""How soon each optimizer reaches the best validation loss of a tuned Keras AdamW.
+
+Loss curves do not depend on the machine's load, and are kept in `--curves`. Wall time is steps
+times the time of a `fit` step, for which the optimizers take turns.
+"""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from harness import Contender, command_line, fit_in_turns, race
+
+SEEDS = (0, 1, 2)
+RATE_FACTORS = (1 / 9, 1 / 3, 1, 3, 9)
+LENGTHS = (0.18, 0.25, 0.35, 0.5, 0.7, 1.0)
+EVALUATIONS = 10
+REFERENCE = "Keras AdamW"
+
+
+def rows_of(data, ids):
+    x, y = data
+    return [part[ids] for part in x] if isinstance(x, list) else x[ids], y[ids]
+
+
+def trainer(task, name):
+    """Compiles once; each run starts from its seed's weights and from fresh optimizer state."""
+    import keras
+
+    import talweg
+
+    model = task.model(task.contenders[name][0]())
+    optimizer = model.optimizer
+    optimizer.build(model.trainable_variables)
+    fresh_state = [np.array(variable.numpy()) for variable in optimizer.variables]
+
+    def validation_loss():
+        averages = isinstance(optimizer, talweg.optimizers.AveragedOptimizerWrapper)
+        callbacks = [talweg.callbacks.UseAverages()] * averages
+        size = len(task.validation[1])
+        logs = model.evaluate(*task.validation, size, 0, callbacks=callbacks, return_dict=True)
+        return np.nan_to_num(logs["loss"], nan=1e9)
+
+    @cache
+    def curve(rate, length, seed):
+        """[step, loss] pairs, under a tenth of linear warm-up and a linear decay to 0."""
+        keras.utils.set_random_seed(seed)
+        for ours, initial in zip(model.variables, task.model("sgd").variables, strict=True):
+            ours.assign(initial.numpy())
+        optimizer.set_weights(fresh_state)
+        steps, size = round(length * task.steps), len(task.training[1])
+        epochs = range(steps * task.batch_size // size + 1)
+        order = np.concatenate([np.random.default_rng([seed, e]).permutation(size) for e in epochs])
+        due, points = np.linspace(0, steps, EVALUATIONS + 1).round(), []
+        for step in range(1, steps + 1):
+            share = min(10 * step / steps, (steps + 1 - step) / (0.9 * steps + 1))
+            optimizer.learning_rate = rate * share
+            ids = order[(step - 1) * task.batch_size : step * task.batch_size]
+            model.train_on_batch(*rows_of(task.training, ids))
+            if step in due:
+                points.append([step, validation_loss()])
+        return np.array(points)
+
+    return curve
+
+
+def best_rate(task, name, curve, length):
+    rates = [task.contenders[name][1] * factor for factor in RATE_FACTORS]
+    return min(rates, key=lambda rate: curve(rate, length, SEEDS[0])[:, 1].min())
+
+
+def outcome(curve, rate, length, target=None):
+    mean = np.mean([curve(rate, length, seed) for seed in SEEDS], axis=0)
+    target = mean[:, 1].min() if target is None else target
+    reached = [int(step) for step, loss in mean if loss <= target]
+    steps = reached[0] if reached else None
+    return {
+        "rate": rate,
+        "length": length,
+        "steps": steps,
+        "curve": mean.tolist(),
+        "target": target,
+    }
+
+
+def tuned(task, name, curve, target):
+    """The same budget for all: five rates at half length, then up to four lengths."""
+    place = LENGTHS.index(0.5)
+    rate = best_rate(task, name, curve, LENGTHS[place])
+    tried = [outcome(curve, rate, LENGTHS[place], target)]
+    shorten = tried[0]["steps"] is not None
+    for length in LENGTHS[:place][::-1] if shorten else LENGTHS[place + 1 :]:
+        tried.append(outcome(curve, rate, length, target))
+        if (tried[-1]["steps"] is not None) != shorten:
+            break
+    return soonest(tried)
+
+
+def soonest(outcomes):
+    return min(outcomes, key=lambda o: (o["steps"] or np.inf, min(loss for _, loss in o["curve"])))
+
+
+def curves_of(task_name, folder):
+    from tasks import TASKS
+
+    path, task = folder / f"{task_name}.json", TASKS[task_name](full_size=False)
+    results = json.loads(path.read_text()) if path.exists() else {}
+    for name in [name for name in task.contenders if name not in results]:
+        curve = trainer(task, name)
+        if name == REFERENCE:
+            whole = outcome(curve, best_rate(task, name, curve, 1.0), 1.0)
+            results[name] = soonest([whole, tuned(task, name, curve, whole["target"])])
+        else:
+            results[name] = tuned(task, name, curve, results[REFERENCE]["target"])
+        path.write_text(json.dumps(results))
+        print(task_name, name, {k: v for k, v in results[name].items() if k != "curve"}, flush=True)
+    return task, results
+
+
+def measure(task_name, name):
+    from tasks import TASKS
+
+    task = TASKS[task_name](full_size=True)
+    optimizer = task.contenders[name][0]()
+    optimizer.learning_rate = task.contenders[name][1] / 9
+    steps = 10 if (task_name, name) == ("movielens", REFERENCE) else task.steps // 10
+    ids = np.resize(np.arange(len(task.training[1])), steps * task.batch_size)
+    fit_in_turns(task.model(optimizer), *rows_of(task.training, ids), task.batch_size)
+
+
+def report(task_name, task, results, ms, ax):
+    target = results[REFERENCE]["target"]
+    baseline = results[task.baseline]["steps"]
+    print(f"\n{task_name}: target {target:.4f}; times as a share of {task.baseline}'s")
+    for name, result in results.items():
+        steps, losses = np.transpose(result["curve"])
+        line = f"  {name:<20}rate {result['rate']:<8.2g}best {losses.min():.4f}{ms[name]:8.2f} ms"
+        if result["steps"]:
+            seconds = result["steps"] * ms[name] / 1000
+            line += f"{result['steps']:6} steps{seconds:8.2f} s"
+            line += f"{1000 * seconds / baseline / ms[task.baseline]:8.2f}" if baseline else ""
+        print(line if result["steps"] else f"{line}   never", flush=True)
+        ax.plot(steps * ms[name] / 1000, losses, label=name, lw=2.5 if name == task.baseline else 1)
+    ax.axhline(target, color="black", linestyle=":")
+    lowest = min(loss for result in results.values() for _, loss in result["curve"])
+    middle = np.median([result["curve"][1][1] for result in results.values()])
+    ax.set(title=task_name, xscale="log", xlabel="seconds", ylabel="validation loss")
+    ax.set_ylim(lowest - 0.05 * (middle - lowest), middle)
+    ax.legend(fontsize="small")
+
+
+def add_arguments(parser):
+    parser.add_argument("--tasks", nargs="+", default=["movielens", "mnist", "text"])
+    parser.add_argument("--curves", type=Path, default=Path(".curves"), metavar="DIR")
+    parser.add_argument("--plot", default="time_to_target.png", metavar="PNG")
+    parser.set_defaults(backends=["jax"])
+
+
+def main():
+    from matplotlib.figure import Figure
+
+    arguments = command_line(__doc__, measure, rounds=5, add_arguments=add_arguments)
+    (backend,) = arguments.backends
+    os.environ["KERAS_BACKEND"] = backend
+    arguments.curves.mkdir(exist_ok=True)
+    found = {name: curves_of(name, arguments.curves) for name in arguments.tasks}
+    figure = Figure((5 * len(found), 4), layout="constrained")
+    axes = figure.subplots(1, len(found), squeeze=False)[0]
+    for ax, (task_name, (task, results)) in zip(
+        axes, found.items() if arguments.rounds else (), strict=False
+    ):
+        runners = {n: Contender(__file__, backend, task_name=task_name, name=n) for n in results}
+        report(task_name, task, results, race(runners, arguments.rounds), ax)
+    figure.savefig(arguments.plot, dpi=80)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Stochastic rounding to bfloat16.
+
+The noise is a hash of the position, the slot and the step. It needs no state, so a resumed run
+repeats it, and it is the same on every back end, for rows and for whole tensors.
+"""
+
+import math
+
+import keras
+import numpy as np
+
+from talweg.backend import Tensor, native
+
+_LOW = 0xFFFF  # the bits that bfloat16 drops
+
+
+def _mixed(x: Tensor) -> Tensor:
+    """A bijection on 16 bits. The factors are below 2**15, so that no product leaves int32."""
+    x = ((x & _LOW) * 25033) & _LOW
+    x = ((x ^ (x // 256)) * 19937) & _LOW
+    return x ^ (x // 128)
+
+
+def noise(shape: tuple[int, ...], ids: Tensor | None, updates: Tensor) -> Tensor:
+    """Uniform 16-bit integers for a tensor, or for its rows `ids`."""
+    rows = keras.ops.arange(math.prod(shape[:1]), dtype="int32") if ids is None else ids
+    rows = _mixed(native.tensor(rows, "int32") + _mixed(native.tensor(updates, "int32")))
+    columns = native.tensor(_mixed(np.arange(math.prod(shape[1:]), dtype="int32")))
+    return native.reshape(_mixed(rows[:, None] + columns), (-1, *shape[1:]) if shape else ())
+
+
+def rounded(x: Tensor, noise: Tensor, slot: int) -> Tensor:
+    """A float32 that bfloat16 holds exactly, and whose expectation is `x`."""
+    bits = native.bitcast(native.tensor(x, "float32"), "int32") + ((noise + slot * 40503) & _LOW)
+    return native.where(
+        native.isfinite(x), native.cast_like(native.bitcast(bits & ~_LOW, "float32"), x), x
+    )

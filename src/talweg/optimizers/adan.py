@@ -1,0 +1,71 @@
+"""Adan."""
+
+from typing import Unpack
+
+from talweg.backend import Tensor, native
+from talweg.engine import Options, State, Step, checks
+from talweg.engine.config import register
+from talweg.engine.options import LearningRate
+from talweg.engine.step import DECAY_SHARE
+from talweg.optimizers.moments import MomentOptimizer, corrections, moving_average
+
+
+@register
+class Adan(MomentOptimizer):
+    """Adan (Xie et al., 2022): adaptive Nesterov momentum.
+
+    With `d = g - previous g` (0 at the first step), and `m`, `e` and `v` the bias-corrected
+    moving averages of `g`, `d` and `(g + beta_2 * d)**2`:
+
+        w = (w - lr * (m + beta_2 * e) / (sqrt(v) + epsilon)) / (1 + lr * weight_decay)
+
+    Args:
+        learning_rate: A number, a schedule, or a function without arguments.
+        beta_1: The decay of `m`, in [0, 1). The paper's betas are 1 less these.
+        beta_2: The decay of `e`, in [0, 1).
+        beta_3: The decay of `v`, in [0, 1).
+        epsilon: Added to the root of the corrected `v`.
+        **options: `lazy` and Keras's base options; see `talweg.engine.Options`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.001,
+        beta_1: float = 0.98,
+        beta_2: float = 0.92,
+        beta_3: float = 0.99,
+        epsilon: float = 1e-8,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, **options)
+        self.beta_3 = checks.below_one("beta_3", beta_3)
+
+    def slots(self) -> dict[str, float]:
+        return super().slots() | {"trend": 0.0, "previous_gradient": 0.0}
+
+    def decay_share(self, weight_decay: Tensor, step: Step) -> Tensor:
+        return 1 / (1 + 1 / (weight_decay * step.learning_rate))
+
+    def prepare(self, scalars: State, step: Step) -> State:
+        return corrections(step, self.beta_1, self.beta_3) | {
+            "trend": self.beta_2 / step.bias_correction(self.beta_2),
+            "is_later": native.cast_like(step.number > 1, step.number),
+        }
+
+    def rule(
+        self, gradient: Tensor, weight: Tensor, state: State, step: Step
+    ) -> tuple[Tensor, State]:
+        shared, rate = step.shared, step.learning_rate
+        difference = (gradient - state["previous_gradient"]) * shared["is_later"]
+        ahead = gradient + self.beta_2 * difference
+        new = {
+            "momentum": moving_average(state["momentum"], gradient, self.beta_1),
+            "trend": moving_average(state["trend"], difference, self.beta_2),
+            "velocity": moving_average(state["velocity"], ahead * ahead, self.beta_3),
+            "previous_gradient": gradient,
+        }
+        if step.decays and DECAY_SHARE in shared:  # the step shrinks as the weight did
+            rate = rate * (1 - shared[DECAY_SHARE])
+        direction = new["momentum"] * shared["first"] + new["trend"] * shared["trend"]
+        spread = native.sqrt(new["velocity"] * shared["second"]) + self.epsilon
+        return weight - rate * direction / spread, new

@@ -1,0 +1,67 @@
+"""AdEMAMix."""
+
+import math
+from typing import Unpack
+
+from talweg.backend import Tensor, native
+from talweg.engine import Options, State, Step, checks
+from talweg.engine.config import register
+from talweg.engine.options import LearningRate
+from talweg.optimizers.moments import MomentOptimizer, corrections, updated_moments
+
+
+@register
+class AdEMAMix(MomentOptimizer):
+    """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, much slower, momentum.
+
+    With `m` and `v` bias-corrected, and `s` the uncorrected average of `g` under `beta_3`:
+
+        w -= lr * (m + alpha * s) / (sqrt(v) + epsilon)
+
+    Args:
+        learning_rate: A number, a schedule, or a function without arguments.
+        beta_1: The decay of `m`, in [0, 1).
+        beta_2: The decay of `v`, in [0, 1).
+        beta_3: The decay of `s`, in [0, 1). It pays in runs much longer than `1 / (1 - beta_3)`.
+        alpha: The weight of `s`.
+        epsilon: Added to the root of the corrected `v`.
+        warmup_steps: Over these, `alpha` rises from 0, and the half-life of `s` from that of `m`.
+            The paper takes the length of the run.
+        **options: `lazy` and Keras's base options; see `talweg.engine.Options`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        beta_3: float = 0.9999,
+        alpha: float = 5.0,
+        epsilon: float = 1e-8,
+        warmup_steps: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, **options)
+        self.beta_3 = checks.below_one("beta_3", beta_3)
+        self.alpha = checks.non_negative("alpha", alpha)
+        self.warmup_steps = checks.integer("warmup_steps", warmup_steps)
+
+    def slots(self) -> dict[str, float]:
+        return super().slots() | {"slow_momentum": 0.0}
+
+    def prepare(self, scalars: State, step: Step) -> State:
+        risen = native.minimum(step.number / max(self.warmup_steps, 1), 1.0)
+        short, long = (-1 / math.log(beta) if beta else 0.0 for beta in (self.beta_1, self.beta_3))
+        # `1 - beta_3` itself, as float32 has few digits to spare near 1.
+        uptake = -native.expm1(-1 / (short * (1 - risen) + long * risen))
+        shared = {"alpha": self.alpha * risen, "uptake": uptake}
+        return corrections(step, self.beta_1, self.beta_2) | shared
+
+    def rule(
+        self, gradient: Tensor, weight: Tensor, state: State, step: Step
+    ) -> tuple[Tensor, State]:
+        shared, new = step.shared, updated_moments(state, gradient, self.beta_1, self.beta_2)
+        new["slow_momentum"] = native.lerp(state["slow_momentum"], gradient, shared["uptake"])
+        mix = new["momentum"] * shared["first"] + shared["alpha"] * new["slow_momentum"]
+        spread = native.sqrt(new["velocity"] * shared["second"]) + self.epsilon
+        return weight - step.learning_rate * mix / spread, new

@@ -1,0 +1,121 @@
+"""Prodigy."""
+
+import math
+from typing import Unpack
+
+from talweg.backend import Tensor, native
+from talweg.engine import Options, State, Step, checks
+from talweg.engine.config import register
+from talweg.engine.options import LearningRate
+from talweg.optimizers.moments import MomentOptimizer, corrected_rate, updated_moments
+
+
+@register
+class Prodigy(MomentOptimizer):
+    """Prodigy (Mishchenko and Defazio, 2024): Adam that finds its own step size `d`.
+
+    With `m` and `v` the moving averages of `d * g` and of its square, and `r` and `s` the sums
+    of `lr * d**2 * dot(g, w0 - w)` and of `lr * d**2 * g`, both fading by `beta_3`:
+
+        w -= lr * d * (m / (sqrt(v) + d * epsilon) + weight_decay * w)
+        d = max(d, d_coef * r / sum(abs(s)))
+
+    Args:
+        learning_rate: Leave it at 1, or give a schedule that decays from 1.
+        beta_1: The decay of `m`, in [0, 1).
+        beta_2: The decay of `v`, in [0, 1).
+        beta_3: By default `sqrt(beta_2)`.
+        epsilon: Added, times `d`, to the root of `v`.
+        d0: Where `d` starts; it only grows.
+        d_coef: A factor on the estimate, and the one thing worth tuning.
+        bias_correction: Whether `lr` is scaled as in Adam.
+        safeguard_warmup: Leaves `lr` out of `s`, so that a warm-up does not inflate `d`.
+        **options: Keras's base options; see `talweg.engine.Options`.
+    """
+
+    whole_tensor_need = "sums over every entry of every weight"
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 1.0,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        beta_3: float | None = None,
+        epsilon: float = 1e-8,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, **options)
+        self.beta_3 = None if beta_3 is None else checks.below_one("beta_3", beta_3)
+        self.d0 = checks.positive("d0", d0)
+        self.d_coef = checks.positive("d_coef", d_coef)
+        self.bias_correction = checks.flag("bias_correction", bias_correction)
+        self.safeguard_warmup = checks.flag("safeguard_warmup", safeguard_warmup)
+        self._fading = math.sqrt(self.beta_2) if self.beta_3 is None else self.beta_3
+
+    @property
+    def d(self) -> float:
+        """The step size found so far."""
+        return self.d0 * (float(self._scalars["growth"].numpy()) if self.built else 1.0)
+
+    def slots(self) -> dict[str, float]:
+        # `drift` is `w0 - w`. Kept as a sum, it has the first steps, which float32 weights lose.
+        return super().slots() | {"gradient_sum": 0.0, "drift": 0.0}
+
+    def scalars(self) -> dict[str, float]:
+        # `d` is stored, and the moments are scaled, in units of `d0`, to keep them within float32.
+        return {"growth": 1.0, "progress": 0.0}
+
+    def _coefficients(self, growth: Tensor, step: Step) -> State:
+        rate = step.learning_rate
+        if self.bias_correction:
+            rate = corrected_rate(step, self.beta_1, self.beta_2)
+        return {
+            "scale": growth,
+            "rate": rate * growth * self.d0,
+            "progress_gain": rate * growth * growth,
+            "sum_gain": growth * growth * (1.0 if self.safeguard_warmup else rate),
+        }
+
+    def _gradient_sum(self, state: State, gradient: Tensor, shared: State) -> Tensor:
+        return self._fading * state["gradient_sum"] + shared["sum_gain"] * gradient
+
+    def survey(self, gradient: Tensor, state: State, step: Step) -> State:
+        summed = self._gradient_sum(
+            state, gradient, self._coefficients(step.shared["growth"], step)
+        )
+        return {
+            "agreement": native.total(gradient * state["drift"]),
+            "mass": native.total(native.absolute(summed)),
+        }
+
+    def prepare(self, scalars: State, step: Step) -> State:
+        shared, mass = self._coefficients(scalars["growth"], step), scalars["mass"]
+        progress = (
+            self._fading * scalars["progress"] + shared["progress_gain"] * scalars["agreement"]
+        )
+        estimate = native.where(mass > 0, self.d_coef / self.d0 * progress / mass, 0.0)
+        return shared | {
+            "progress": progress,
+            "growth": native.maximum(scalars["growth"], estimate),
+        }
+
+    def decay_share(self, weight_decay: Tensor, step: Step) -> None:
+        return None
+
+    def rule(
+        self, gradient: Tensor, weight: Tensor, state: State, step: Step
+    ) -> tuple[Tensor, State]:
+        shared = step.shared
+        new = updated_moments(state, shared["scale"] * gradient, self.beta_1, self.beta_2)
+        new["gradient_sum"] = self._gradient_sum(state, gradient, shared)
+        direction = new["momentum"] / (
+            native.sqrt(new["velocity"]) + shared["growth"] * self.epsilon
+        )
+        if step.decays and self.weight_decay:
+            direction = direction + self.weight_decay * weight
+        change = shared["rate"] * direction
+        return weight - change, new | {"drift": state["drift"] + change}

@@ -1,0 +1,133 @@
+"""RectifiedAdam and AdaBelief, as in TensorFlow Addons."""
+
+import math
+from typing import Any
+
+from talweg.backend import Tensor, native
+from talweg.engine import State, Step, checks
+from talweg.engine.config import register
+from talweg.engine.options import LearningRate, checked_learning_rate
+from talweg.optimizers.legacy import LegacyRule
+from talweg.optimizers.moments import MomentOptimizer, moving_average
+
+
+@register
+class RectifiedAdam(MomentOptimizer, LegacyRule):
+    """Rectified Adam (Liu et al., 2020).
+
+    With `m` and `v` the bias-corrected moments, and `n` the effective number of samples in `v`:
+
+        r = sqrt((n - 4) * (n - 2) * N / ((N - 4) * (N - 2) * n))    # N is the limit of n
+        w -= lr * (r * m / (sqrt(v) + epsilon) if n >= sma_threshold else m)
+
+    Args:
+        learning_rate: A number, a schedule, or a function without arguments.
+        beta_1: The decay of `m`, in [0, 1).
+        beta_2: The decay of `v`, in [0, 1).
+        epsilon: Added to the root of the corrected `v`.
+        weight_decay: Scaled by the rate. It may be a schedule or a function too.
+        amsgrad: Whether to divide by the largest `v` so far.
+        sma_threshold: The `n` from which the step is adaptive.
+        total_steps: If above 0, the rate rises from 0 over the first `warmup_proportion` of
+            them, and falls linearly to `min_lr` over the rest.
+        **options: `lazy`, Keras's base options, and the legacy `lr` and `decay`.
+    """
+
+    rectify = True
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        weight_decay: Any = 0.0,
+        amsgrad: bool = False,
+        sma_threshold: float = 5.0,
+        total_steps: int = 0,
+        warmup_proportion: float = 0.1,
+        min_lr: float = 0.0,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon or 1e-7, name=name, **options)
+        self.weight_decay = checked_learning_rate(weight_decay or 0.0, "weight_decay")
+        self.amsgrad = checks.flag("amsgrad", amsgrad)
+        self.sma_threshold = checks.non_negative("sma_threshold", sma_threshold)
+        self.total_steps = checks.integer("total_steps", total_steps)
+        self.warmup_proportion = checks.fraction("warmup_proportion", warmup_proportion)
+        self.min_lr = checks.non_negative("min_lr", min_lr)
+
+    def slots(self) -> dict[str, float]:
+        return super().slots() | ({"velocity_hat": 0.0} if self.amsgrad else {})
+
+    def step_rate(self, rate: Tensor, updates: Tensor) -> Tensor:
+        rate, number = super().step_rate(rate, updates), updates + 1
+        if not self.total_steps:
+            return rate
+        warmup = self.total_steps * self.warmup_proportion
+        fallen = native.minimum((number - warmup) / max(self.total_steps - warmup, 1), 1.0)
+        rising = rate * number / max(warmup, 1)
+        return native.where(number <= warmup, rising, rate + (self.min_lr - rate) * fallen)
+
+    def prepare(self, scalars: State, step: Step) -> State:
+        rate = step.learning_rate / step.bias_correction(self.beta_1)
+        correction = step.bias_correction(self.beta_2)
+        shared = {"second": 1 / correction, "adaptive": rate, "plain": native.zeros_like(rate)}
+        if not self.rectify:
+            return shared
+        limit = 2 / (1 - self.beta_2) - 1
+        samples = limit - 2 * step.number * (1 - correction) / correction
+        at_limit = (limit - 4) * (limit - 2) / limit or math.inf
+        trust = native.sqrt(native.maximum((samples - 4) * (samples - 2) / samples / at_limit, 0.0))
+        is_adaptive = samples >= self.sma_threshold
+        return shared | {
+            "adaptive": native.where(is_adaptive, rate * trust, 0.0),
+            "plain": native.where(is_adaptive, shared["plain"], rate),
+        }
+
+    def second_moment(self, velocity: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
+        return moving_average(velocity, gradient * gradient, self.beta_2)
+
+    def rule(
+        self, gradient: Tensor, weight: Tensor, state: State, step: Step
+    ) -> tuple[Tensor, State]:
+        momentum = moving_average(state["momentum"], gradient, self.beta_1)
+        velocity = self.second_moment(state["velocity"], gradient, momentum)
+        new = {"momentum": momentum, "velocity": velocity}
+        if self.amsgrad:
+            velocity = new["velocity_hat"] = native.maximum(state["velocity_hat"], velocity)
+        spread = native.sqrt(velocity * step.shared["second"]) + self.epsilon
+        return weight - momentum * (step.shared["adaptive"] / spread + step.shared["plain"]), new
+
+
+@register
+class AdaBelief(RectifiedAdam):
+    """AdaBelief (Zhuang et al., 2020): `RectifiedAdam` whose `v` averages `(g - m)**2`.
+
+    `epsilon` is also added to `v` at each step. With `rectify=False`, every step is adaptive.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-14,
+        weight_decay: Any = 0.0,
+        amsgrad: bool = False,
+        rectify: bool = True,
+        sma_threshold: float = 5.0,
+        total_steps: int = 0,
+        warmup_proportion: float = 0.1,
+        min_lr: float = 0.0,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        moments = (beta_1, beta_2, epsilon, weight_decay, amsgrad)
+        schedule = (sma_threshold, total_steps, warmup_proportion, min_lr)
+        super().__init__(learning_rate, *moments, *schedule, name, **options)
+        self.rectify = checks.flag("rectify", rectify)
+
+    def second_moment(self, velocity: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
+        return super().second_moment(velocity, gradient - momentum, momentum) + self.epsilon

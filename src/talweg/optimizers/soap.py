@@ -1,0 +1,135 @@
+"""SOAP."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Unpack
+
+from talweg.backend import Tensor, Variable, native
+from talweg.engine import Options, Slot, State, Step, checks
+from talweg.engine.config import register
+from talweg.engine.options import LearningRate
+from talweg.engine.step import Traits
+from talweg.optimizers.moments import MomentOptimizer, corrected_rate, moving_average
+
+_LETTERS = "abcdefghijklmnopqrstuvwxy"
+
+
+def _subscripts(x: Tensor, axis: int) -> tuple[str, str, str]:
+    """A tensor's subscripts, that of `axis`, and the same with "z" in its place."""
+    whole = _LETTERS[: len(x.shape)]
+    return whole, whole[axis], whole.replace(whole[axis], "z")
+
+
+def _rotated(x: Tensor, bases: Mapping[int, Tensor], back: bool = False) -> Tensor:
+    for axis, basis in bases.items():
+        whole, letter, turned = _subscripts(x, axis)
+        pair = f"z{letter}" if back else f"{letter}z"
+        x = native.einsum(f"{whole},{pair}->{turned}", x, basis)
+    return x
+
+
+def _gram(gradient: Tensor, axis: int) -> Tensor:
+    whole, letter, turned = _subscripts(gradient, axis)
+    return native.einsum(f"{whole},{turned}->{letter}z", gradient, gradient)
+
+
+def _eigenbases(state: State, axes: tuple[int, ...]) -> State:
+    new = dict(state)
+    for axis in axes:
+        values, vectors = native.eigh(state[f"covariance_{axis}"])
+        new[f"basis_{axis}"] = native.take(vectors, native.argsort(-values), 1)
+    return new
+
+
+def _refreshed(state: State, axes: tuple[int, ...]) -> State:
+    """One step of subspace iteration. `velocity` follows its directions as they change places."""
+    new = dict(state)
+    for axis in axes:
+        basis = state[f"basis_{axis}"]
+        image = state[f"covariance_{axis}"] @ basis
+        order = native.argsort(-native.total(basis * image, [0]))
+        new[f"basis_{axis}"] = native.qr(native.take(image, order, 1))[0]
+        new["velocity"] = native.take(new["velocity"], order, axis)
+    return new
+
+
+@register
+class SOAP(MomentOptimizer):
+    """SOAP (Vyas et al., 2024): Adam in the eigenbasis of Shampoo's preconditioner.
+
+    Each axis of a weight of rank 2 or more has a moving average of the gradient's covariance
+    along it, and that matrix's eigenvectors. The first update only finds these, and moves nothing.
+
+    Args:
+        learning_rate: A number, a schedule, or a function without arguments.
+        beta_1: The decay of the momentum, in [0, 1).
+        beta_2: The decay of the second moment and of the covariances, in [0, 1).
+        epsilon: Added to the root of the uncorrected second moment.
+        precondition_frequency: The updates between two refreshes of the eigenvectors.
+        max_precondition_dim: A longer axis is left unrotated. One of length `n` costs
+            `2 * n**2` numbers.
+        **options: Keras's base options; see `talweg.engine.Options`.
+    """
+
+    whole_tensor_need = "the covariance of each whole gradient"
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.003,
+        beta_1: float = 0.95,
+        beta_2: float = 0.95,
+        epsilon: float = 1e-8,
+        precondition_frequency: int = 10,
+        max_precondition_dim: int = 2048,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, **options)
+        self.precondition_frequency = checks.integer(
+            "precondition_frequency", precondition_frequency, minimum=1
+        )
+        self.max_precondition_dim = checks.integer("max_precondition_dim", max_precondition_dim)
+
+    def traits(self, variable: Variable) -> Traits:
+        shape = tuple(variable.shape)
+        # Like a vector, a single column has too few samples for a covariance.
+        limit = min(self.max_precondition_dim, math.prod(shape) - 1)
+        return {"axes": tuple(axis for axis, size in enumerate(shape) if 1 < size <= limit)}
+
+    def slots_of(self, variable: Variable, traits: Traits) -> dict[str, Slot]:
+        slots = super().slots_of(variable, traits)
+        for axis in traits["axes"]:
+            square = (variable.shape[axis],) * 2
+            slots[f"covariance_{axis}"] = Slot(0.0, square)
+            slots[f"basis_{axis}"] = Slot("identity", square)
+        return slots
+
+    def prepare(self, scalars: State, step: Step) -> State:
+        moves = native.cast_like(step.number > 1, step.number)
+        shifted = replace(step, number=native.maximum(step.number - 1, 1.0))
+        return {"moves": moves, "rate": moves * corrected_rate(shifted, self.beta_1, self.beta_2)}
+
+    def rule(
+        self, gradient: Tensor, weight: Tensor, state: State, step: Step
+    ) -> tuple[Tensor, State]:
+        axes, counted = step.traits["axes"], gradient * step.shared["moves"]
+        bases = {axis: state[f"basis_{axis}"] for axis in axes}
+        turned = _rotated(counted, bases)
+        new = state | {
+            "momentum": moving_average(state["momentum"], counted, self.beta_1),
+            "velocity": moving_average(state["velocity"], turned * turned, self.beta_2),
+        }
+        direction = _rotated(new["momentum"], bases) / (native.sqrt(new["velocity"]) + self.epsilon)
+        weight = weight - step.shared["rate"] * _rotated(direction, bases, back=True)
+        for axis in axes:
+            name = f"covariance_{axis}"
+            new[name] = moving_average(state[name], _gram(gradient, axis), self.beta_2)
+        return weight, self._with_bases(new, axes, step.updates) if axes else new
+
+    def _with_bases(self, state: State, axes: tuple[int, ...], updates: Tensor) -> State:
+        def renewed() -> State:
+            first, later = (lambda: _eigenbases(state, axes)), (lambda: _refreshed(state, axes))
+            return dict(native.choose(updates == 0, first, later))
+
+        is_due = updates % self.precondition_frequency == 0
+        return dict(native.choose(is_due, renewed, lambda: state))

@@ -1,0 +1,92 @@
+"""`state_dtype`, `rowwise`, and the edges of `cautious`."""
+
+import keras
+import numpy as np
+import pytest
+
+import talweg
+from support.arrays import (
+    assert_close,
+    assert_identical,
+    compiled_apply,
+    snapshot,
+    tensor,
+    variable,
+)
+from support.catalogue import ELEMENT_WISE, each
+from support.models import fit, small_model
+from support.streams import initial_variables, run
+from talweg.optimizers import LAMB, SGD, Adagrad, Adam, RMSprop
+
+
+def state_bytes(optimizer):
+    return sum(v.numpy().nbytes for v in optimizer.variables if len(v.shape))
+
+
+@each({name: make for name, make in ELEMENT_WISE.items() if "cautious" not in name})
+def test_narrow_state_follows_the_wide_on_every_path(make):
+    start, wide = snapshot(initial_variables()), run(make(lazy=True), steps=4)
+    narrow = run(make(lazy=True, state_dtype="bfloat16"), steps=4)
+    assert_close(run(make(lazy=True, state_dtype="bfloat16"), form="dense", steps=4), narrow)
+    for ours, exact, first in zip(narrow, wide, start, strict=True):
+        assert np.abs(ours - exact).max() <= 0.02 * np.abs(exact - first).max()
+
+
+def test_narrow_state_is_half_the_memory_and_resumes_exactly(tmp_path):
+    model = small_model(Adam(0.05, lazy=True, state_dtype="bfloat16"))
+    fit(model)
+    wide = Adam()
+    wide.build(model.trainable_variables)
+    assert 2 * state_bytes(model.optimizer) == state_bytes(wide)
+    model.save(tmp_path / "model.keras")
+    saver = talweg.checkpoints.ModelSaver(tmp_path / "store")
+    saver.save_latest(model, 1)
+    resumed = small_model(Adam(0.05, lazy=True, state_dtype="bfloat16"))
+    saver.resume(resumed)
+    expected = fit(model, seed=2)
+    assert_identical(fit(keras.saving.load_model(tmp_path / "model.keras"), seed=2), expected)
+    assert_identical(fit(resumed, seed=2), expected)
+
+
+def test_rounding_is_unbiased_where_rounding_to_nearest_would_stall():
+    weights, optimizer = (
+        [variable(np.zeros((50, 40)), "kernel")],
+        RMSprop(rho=0.999, state_dtype="bfloat16"),
+    )
+    apply = compiled_apply(optimizer, weights)
+    optimizer.variables[-1].assign(np.ones((50, 40)))
+    for _ in range(300):
+        apply([tensor(np.zeros((50, 40)))])
+    (velocity,) = snapshot(optimizer.variables[-1:])
+    assert velocity.mean() == pytest.approx(0.999**300, abs=0.003)
+    assert 0.01 < velocity.std() < 0.05  # as for independent draws
+    assert max(velocity.mean(axis).std() for axis in (0, 1)) < 0.01
+
+
+@pytest.mark.parametrize("option", [{"state_dtype": "bfloat16"}, {"cautious": True}])
+def test_a_nan_gradient_stays_visible_and_any_rank_works(option):
+    weights = [variable(np.ones(shape), f"w{len(shape)}") for shape in [(), (2,), (2, 1, 3)]]
+    optimizer = SGD(0.5, 0.5, **option)
+    optimizer.apply([tensor(np.full(w.shape, np.nan)) for w in weights], weights)
+    assert all(np.isnan(x).all() for x in snapshot(weights + optimizer.variables[2:]))
+    with pytest.raises(ValueError, match=r"LAMB needs the norm"):
+        LAMB(**option)
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+def test_rowwise_keeps_one_number_a_row(lazy):
+    for cls, shapes in [(Adagrad, [(6, 1), (3,)]), (Adam, [(6, 3), (6, 1), (3,), (3,)])]:
+        optimizer = cls(rowwise=True, lazy=lazy)
+        run(optimizer, steps=1)
+        assert [tuple(v.shape) for v in optimizer.variables[2:]] == shapes
+    with pytest.warns(talweg.TalwegWarning, match="rowwise=True found no"):
+        Adam(rowwise=True).build([variable([[1.0]], "kernel")])
+
+
+@pytest.mark.parametrize(
+    "option", [{"state_dtype": "float16"}, {"cautious": 1}, {"rowwise": "yes"}]
+)
+def test_bad_values(option):
+    ((name, value),) = option.items()
+    with pytest.raises(ValueError, match=f"{name}={value!r}"):
+        Adam(**option)
