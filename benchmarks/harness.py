@@ -13,6 +13,16 @@ import time
 from importlib.metadata import version
 
 BACKENDS = ("jax", "tensorflow", "torch")
+DEVICES = {
+    "cpu": {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "KERAS_TORCH_DEVICE": "cpu"},
+    # Several contenders share the card.
+    "gpu": {
+        "JAX_PLATFORMS": "cuda",
+        "KERAS_TORCH_DEVICE": "cuda",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    },
+}
 
 
 class Contender:
@@ -62,6 +72,11 @@ def turn(steps, then=lambda: None):
     input()
     start = time.perf_counter()
     yield
+    if (
+        os.environ.get("KERAS_BACKEND") == "torch"
+        and os.environ.get("KERAS_TORCH_DEVICE") == "cuda"
+    ):
+        sys.modules["torch"].cuda.synchronize()
     seconds = time.perf_counter() - start
     then()  # untimed, and over before the next contender starts
     print(1000 * seconds / steps, flush=True)
@@ -99,11 +114,13 @@ def command_line(description, measure, rounds, add_arguments=lambda parser: None
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--rounds", type=int, default=rounds, help="turns for each median")
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.measure:
         measure(**arguments.measure)
         sys.exit()
-    print(describe_machine())
+    os.environ |= DEVICES[arguments.device]
+    print(f"{arguments.device}; {describe_machine()}")
     return arguments

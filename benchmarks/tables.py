@@ -1,5 +1,6 @@
 """The table benchmark: two embedding tables and a small dense head, trained through `fit`."""
 
+import os
 import threading
 
 import numpy as np
@@ -39,6 +40,8 @@ def run_sparse_adam(rows, width, steps):
     """The same model in a bare torch loop, with batches prepared beforehand."""
     import torch
 
+    device = os.environ["KERAS_TORCH_DEVICE"]
+    torch.set_default_device(device)
     tables = torch.nn.ModuleList(torch.nn.Embedding(rows, width, sparse=True) for _ in range(2))
     for table in tables:
         torch.nn.init.uniform_(table.weight, -0.05, 0.05)
@@ -48,7 +51,9 @@ def run_sparse_adam(rows, width, steps):
     optimizers = [torch.optim.SparseAdam(tables.parameters()), torch.optim.Adam(head.parameters())]
     (first, second), y = make_data(rows, steps)
     columns = (first.astype("int64"), second.astype("int64"), y)
-    batches = list(zip(*(torch.from_numpy(c).split(BATCH) for c in columns), strict=True))
+    batches = list(
+        zip(*(torch.from_numpy(c).to(device).split(BATCH) for c in columns), strict=True)
+    )
     while True:
         with turn(steps):
             for *ids, target in batches:

@@ -96,7 +96,10 @@ def mnist(full_size):
         network.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         return network
 
-    splits = (images[:4000], labels[:4000]), (images[4000:], labels[4000:])
+    # Without shifted copies, the validation loss would measure overfitting and little else.
+    moves = [(down, right) for down in range(-2, 3) for right in range(-2, 3)]
+    shifted = np.concatenate([np.roll(images[:4000], move, (1, 2)) for move in moves])
+    splits = (shifted, np.tile(labels[:4000], len(moves))), (images[4000:], labels[4000:])
     return Task(model, *splits, 128, 400, contenders(0.01, 400))
 
 

@@ -21,7 +21,11 @@ def start_python(program, folder, **variables):
 
 
 def run_python(program, folder, **variables):
-    with start_python(program, folder, **variables) as process:
+    return finish(start_python(program, folder, **variables))
+
+
+def finish(process):
+    with process:
         try:
             output, errors = process.communicate(timeout=300)
         finally:

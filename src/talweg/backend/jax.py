@@ -9,9 +9,18 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
+from jax.experimental import multihost_utils
 
 from talweg.backend.jax_trace import scattered_parts
-from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
+from talweg.backend.protocol import (
+    KERAS_LOSS_SCALER_CURE,
+    Function,
+    FusedJob,
+    IdsAndValues,
+    Runner,
+    Tensor,
+    Variable,
+)
 from talweg.backend.scopes import current_stateless_scope
 
 absolute = jnp.abs
@@ -34,6 +43,8 @@ reshape = jnp.reshape
 maximum = jnp.maximum
 minimum = jnp.minimum
 where = jnp.where
+
+_WORTH_COMPILING = 2**18  # elements
 
 DENSE_GRADIENT_CURE = (
     "Use the table for lookups only (no regularizer, no tied weights, not inside `scan`), and "
@@ -114,6 +125,36 @@ def read(variable: Variable) -> Tensor:
 
 def write(variable: Variable, value: Tensor) -> None:
     variable.assign(value)
+
+
+def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
+    return isinstance(gradient, jax.Array) and (gradient.shape, gradient.dtype) == (shape, dtype)
+
+
+def has_static_shapes() -> bool:
+    return True
+
+
+def _is_tracing() -> bool:
+    return isinstance(jnp.zeros(()), jax.core.Tracer)
+
+
+def can_fuse_now() -> bool:
+    return not _is_tracing()  # else XLA is about to fuse the whole step
+
+
+def fuse(job: FusedJob) -> Runner | None:
+    if not job.jit_compile or (job.jit_compile == "auto" and job.size() < _WORTH_COMPILING):
+        return None
+    function = jax.jit(job.function)
+
+    def run(inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
+        for given, variables in zip(inputs, job.targets, strict=True):
+            values = function(given, [variable.value for variable in variables], scalars)
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+
+    return run
 
 
 def sparse_parts(gradient: Any) -> IdsAndValues | None:
@@ -236,6 +277,19 @@ def summed_replicas() -> int:
     return 1
 
 
+def share_rows(tables: Sequence[Variable]) -> None:
+    """Nothing to do: XLA partitions the step."""
+
+
+def is_chief(model: Any) -> bool:
+    return bool(jax.process_index() == 0)
+
+
+def wait_for_workers(model: Any) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("talweg")
+
+
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     action(gradients)
 
@@ -245,7 +299,7 @@ in_replicas = across_replicas
 
 def can_raise() -> bool:
     # A compiled step that fails takes the variables that were donated to it along.
-    return not isinstance(jnp.zeros(()), jax.core.Tracer)
+    return not _is_tracing()
 
 
 def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:

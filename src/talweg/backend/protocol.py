@@ -1,8 +1,9 @@
 """What talweg asks of a back end."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,33 @@ KERAS_LOSS_SCALER_CURE = (
     "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, makes gradients dense: "
     "compile with `talweg.optimizers.LossScaleOptimizer(optimizer)`."
 )
+
+
+class FusedJob(NamedTuple):
+    """One pure function, to be run in place on each of several sets of variables.
+
+    Attributes:
+        function: From (input, the set's values, scalars) to the set's new values.
+        targets: The sets. The variables in one have the shape and dtype of its input.
+        borrowed: How many at the start of each set are the model's, whose memory must stay put.
+        scalars: Examples of those that all sets share.
+        is_element_wise: What the function claims.
+    """
+
+    function: Callable[[Tensor, list[Tensor], list[Tensor]], list[Tensor]]
+    targets: list[list[Variable]]
+    borrowed: int
+    scalars: list[Tensor]
+    is_element_wise: bool
+    jit_compile: bool | str
+    warn: Callable[[str], None]
+
+    def size(self) -> int:
+        return sum(math.prod(variables[0].shape) for variables in self.targets)
+
+
+Runner: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
+"""Does a `FusedJob`, given an input for each set, and the scalars."""
 
 
 class Backend(Protocol):
@@ -100,6 +128,18 @@ class Backend(Protocol):
     def write(self, variable: Variable, value: Tensor) -> None:
         """Assign, rounding to the variable's dtype."""
 
+    def is_dense_like(self, gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
+        """Whether this is the framework's plain tensor with that shape and dtype; it is quick."""
+
+    def has_static_shapes(self) -> bool:
+        """Whether no shape in the current step may depend on a value."""
+
+    def can_fuse_now(self) -> bool:
+        """Whether a `Runner` may be made or used in the current scope."""
+
+    def fuse(self, job: FusedJob) -> Runner | None:
+        """A quicker way to do the job than one variable and one operation at a time, if any."""
+
     def sparse_parts(self, gradient: Any) -> IdsAndValues | None:
         """The ids and rows of one of the framework's own sparse tensors, else None."""
 
@@ -153,6 +193,15 @@ class Backend(Protocol):
 
     def summed_replicas(self) -> int:
         """How many replicas' losses are summed, so that each must divide a mean by it."""
+
+    def share_rows(self, tables: Sequence[Variable]) -> None:
+        """Have replicas exchange these tables' touched rows, if they would not by themselves."""
+
+    def is_chief(self, model: Any) -> bool:
+        """Whether this is the process that writes for all that train the model."""
+
+    def wait_for_workers(self, model: Any) -> None:
+        """Return once every process that trains the model has come here."""
 
     def across_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
         """Run `action` once for all replicas, on the sum of their gradients."""

@@ -8,7 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
+from talweg.backend.protocol import (
+    KERAS_LOSS_SCALER_CURE,
+    Function,
+    FusedJob,
+    IdsAndValues,
+    Runner,
+    Tensor,
+    Variable,
+)
 
 absolute = tf.abs
 copy = tf.identity
@@ -30,6 +38,8 @@ reshape = tf.reshape
 maximum = tf.maximum
 minimum = tf.minimum
 where = tf.where
+
+_WORTH_COMPILING = 2**18  # elements
 
 DENSE_GRADIENT_CURE = "Use the table for lookups only (no regularizer, no tied weights)."
 
@@ -95,6 +105,17 @@ def _resource(variable: Variable) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def _local(variable: Variable) -> Any:
+    """This replica's copy. A gather from a mirrored variable itself would read it whole."""
+    resource = _resource(variable)
+    if not isinstance(resource, tf.distribute.DistributedValues):
+        return resource
+    copies = resource.distribute_strategy.experimental_local_results(resource)
+    if tf.distribute.in_cross_replica_context() or not tf.distribute.has_strategy():
+        return copies[0]
+    return next((copy for copy in copies if copy.handle is resource.handle), resource)
+
+
 def host_bytes(x: Tensor) -> Any:
     return np.asarray(x).ravel().view("uint8")
 
@@ -110,6 +131,32 @@ def read(variable: Variable) -> Tensor:
 def write(variable: Variable, value: Tensor) -> None:
     resource = _resource(variable)
     resource.assign(tf.cast(value, resource.dtype), read_value=False)
+
+
+def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
+    return isinstance(gradient, tf.Tensor) and gradient.shape == shape and gradient.dtype == dtype
+
+
+def has_static_shapes() -> bool:
+    return _tracing_for_xla()
+
+
+def can_fuse_now() -> bool:
+    return not (_tracing_for_xla() or tf.distribute.has_strategy())
+
+
+def fuse(job: FusedJob) -> Runner | None:
+    if not job.jit_compile or (job.jit_compile == "auto" and job.size() < _WORTH_COMPILING):
+        return None
+
+    @tf.function(jit_compile=True, autograph=False)
+    def run(inputs: Sequence[Tensor], scalars: list[Tensor]) -> None:
+        for given, variables in zip(inputs, job.targets, strict=True):
+            values = job.function(given, [read(variable) for variable in variables], scalars)
+            for variable, value in zip(variables, values, strict=True):
+                write(variable, value)
+
+    return cast(Runner, run)
 
 
 def sparse_parts(gradient: Any) -> IdsAndValues | None:
@@ -181,7 +228,7 @@ def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
 
 
 def read_rows(variable: Variable, ids: Tensor) -> Tensor:
-    return tf.gather(_resource(variable), ids)
+    return tf.gather(_local(variable), ids)
 
 
 def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
@@ -196,7 +243,7 @@ def lookup(table: Variable, ids: Tensor) -> Tensor:
         return ids.with_flat_values(lookup(table, ids.flat_values))
     ids = tf.convert_to_tensor(ids)
     # Gathering from the variable itself: reading it as a tensor first would copy it.
-    return tf.gather(table.value, tf.where(ids < 0, ids + table.shape[0], ids))
+    return tf.gather(_local(table), tf.where(ids < 0, ids + table.shape[0], ids))
 
 
 def expect_rows(tables: Sequence[Variable]) -> None:
@@ -258,17 +305,38 @@ def summed_replicas() -> int:
     return int(tf.distribute.get_strategy().num_replicas_in_sync)
 
 
+def share_rows(tables: Sequence[Variable]) -> None:
+    """Nothing to do: `across_replicas` joins their rows."""
+
+
+def is_chief(model: Any) -> bool:
+    return bool(model.distribute_strategy.extended.should_checkpoint)
+
+
+def wait_for_workers(model: Any) -> None:
+    strategy = getattr(model, "distribute_strategy", None)
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        strategy.reduce("SUM", strategy.run(lambda: tf.constant(0.0)), axis=None).numpy()
+
+
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
         action(gradients)
         return
 
     def run_once(strategy: Any, per_replica: list[Any]) -> None:
-        sums = [strategy.reduce("SUM", gradient, axis=None) for gradient in per_replica]
-        action(sums)
+        action([_summed(strategy, gradient) for gradient in per_replica])
 
-    reducible = [tf.IndexedSlices(g[1], g[0]) if isinstance(g, tuple) else g for g in gradients]
-    tf.distribute.get_replica_context().merge_call(run_once, args=(reducible,))
+    parts = [tuple(g) if isinstance(g, tuple) else sparse_parts(g) or g for g in gradients]
+    tf.distribute.get_replica_context().merge_call(run_once, args=(parts,))
+
+
+def _summed(strategy: Any, gradient: Any) -> Any:
+    if not isinstance(gradient, tuple):
+        return strategy.reduce("SUM", gradient, axis=None)
+    # Between workers, `reduce` would make rows dense.
+    ids, values = (strategy.gather(part, axis=0) for part in gradient)
+    return tf.IndexedSlices(values, ids)
 
 
 def in_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import torch
 
-from talweg.backend import torch_lookup
+from talweg.backend import torch_fusion, torch_lookup, torch_replicas
 from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 
@@ -36,10 +36,14 @@ where = torch.where
 
 lookup = torch_lookup.lookup
 expect_rows = torch_lookup.expect_rows
+fuse = torch_fusion.fuse
+can_fuse_now = torch_fusion.can_fuse_now
+share_rows = torch_replicas.share_rows
+is_chief = torch_replicas.is_chief
+wait_for_workers = torch_replicas.wait_for_workers
 
 DENSE_GRADIENT_CURE = (
-    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights, "
-    "no DDP). "
+    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights). "
     "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. " + KERAS_LOSS_SCALER_CURE
 )
 
@@ -117,6 +121,19 @@ def write(variable: Variable, value: Tensor) -> None:
     variable.assign(value)
 
 
+def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
+    return bool(
+        type(gradient) is torch.Tensor
+        and gradient.dtype is getattr(torch, dtype)
+        and gradient.layout is torch.strided
+        and gradient.shape == shape
+    )
+
+
+def has_static_shapes() -> bool:
+    return False
+
+
 def sparse_parts(gradient: Any) -> IdsAndValues | None:
     if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:
         return None
@@ -164,7 +181,7 @@ def read_rows(variable: Variable, ids: Tensor) -> Tensor:
 
 def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
     table = read(variable)
-    values = values.to(table.dtype)
+    ids, values = ids.long(), values.to(table.dtype)
     if current_stateless_scope() is not None:
         variable.assign(table.index_copy(0, ids, values))
     elif _has_wide_rows(table) and _has_wide_rows(values):

@@ -14,6 +14,7 @@ import keras
 import torch
 
 from talweg.backend.protocol import Tensor, Variable
+from talweg.backend.torch_replicas import may_be_sparse
 
 
 class _PendingLookup:
@@ -66,9 +67,7 @@ def _differentiable_lookup(table: Variable, ids: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def expect_rows(tables: Sequence[Variable]) -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return  # DDP takes sparse gradients only from torch's own embedding modules
-    expected = {id(table) for table in tables}
+    expected = {id(table) for table in tables if may_be_sparse(table)}
     for pending in list(_pending):
         if id(pending.table) in expected:
             pending.sparse = True

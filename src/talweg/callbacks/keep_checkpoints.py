@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from talweg.backend import native
 from talweg.callbacks.direction import mode_of
 from talweg.callbacks.preemption import Preemption, running_fit
 from talweg.checkpoints import ModelSaver, model_files
@@ -86,6 +87,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._wait()
         model = self.model
         model_files.ready(model, with_optimizer=True)
+        if not native.is_chief(model):
+            return
         progress = {"epochs": self._epochs, "batches": self._batches}
         step = self._batches if self._period else self._epochs
         if not self.background:

@@ -12,6 +12,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from talweg.backend import native
+from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints import model_files, soup
 from talweg.checkpoints.manifest import Manifest
 from talweg.engine import checks
@@ -98,6 +100,9 @@ class ModelSaver:
     ) -> Candidate | None:
         step = checks.integer("step", _plain(step))
         model_files.ready(model, self.save_optimizer)
+        if not native.is_chief(model):
+            self._log(f"Step {step} of {name!r} is left to the first worker to save.")
+            return None
         fingerprint: list[int] = []
 
         def take_fingerprint() -> None:
@@ -166,6 +171,10 @@ class ModelSaver:
 
     def load_newest(self, model: Any, name: str = "model") -> tuple[Candidate, Manifest] | None:
         """`resume`, returning the checkpoint and its manifest."""
+        native.wait_for_workers(model)  # the first may still be saving
+        if self.latest(name) or self.best(name) or self.kept(name):
+            # Workers create variables together, which they cannot do while one holds the lock.
+            model_files.ready(model, with_optimizer=True)
         with self._folder.reading() as index:
             latest, best, kept = (
                 self._folder.candidates(index, name, role) for role in ("latest", "best", "kept")
@@ -191,6 +200,9 @@ class ModelSaver:
         """Load a checkpoint, with the optimizer's state if both have one; return its step."""
         with self._folder.reading() as index:
             self._verify(index, candidate)
+            has_optimizer = manifests.read(candidate.path)["optimizer"] is not None
+        model_files.ready(model, has_optimizer)  # outside the lock, as in `load_newest`
+        with self._folder.reading():
             model_files.load(model, candidate.path, needs_optimizer=False)
         return candidate.step
 

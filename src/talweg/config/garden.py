@@ -32,7 +32,8 @@ def _plain_if_equal(plain: type, old: type, /, decay: float = 0.0, **fields: Any
 
 
 def _newer(old: type, plain: type, /, jit_compile: bool, **fields: Any) -> Any:
-    return _plain_if_equal(plain, old, **fields)
+    # The Garden's default of false was no choice of the file's author.
+    return _plain_if_equal(plain, old, jit_compile=jit_compile or "auto", **fields)
 
 
 def _adafactor(rate: Any, /, learning_rate: float, **fields: Any) -> Any:

@@ -1,43 +1,134 @@
-"""Gradient accumulation, in one dense accumulator for each parameter."""
+"""Gradient accumulation, in one dense accumulator for each parameter.
 
-from collections.abc import Container, Mapping
+A table also has a log of the ids that its micro-batches touched, so that neither they nor the
+real update visit its other rows.
+"""
 
-from talweg.backend import Variable, native
+import operator
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import keras
+
+from talweg.backend import Tensor, Variable, native
+from talweg.engine import keras_private
+from talweg.engine.notices import is_large
 from talweg.engine.parameter import Parameter, Update
-from talweg.engine.rows import Gradient, TouchedRows
-from talweg.engine.variables import is_overwritten
+from talweg.engine.rows import Gradient, TouchedRows, along_rows
 
 
-def add(
-    accumulators: Mapping[Parameter, Variable], gradients: Mapping[Parameter, Gradient]
-) -> None:
-    for parameter, gradient in gradients.items():
-        accumulator = accumulators[parameter]
-        if isinstance(gradient, TouchedRows):
-            ids, values = gradient
-            native.write_rows(accumulator, ids, native.read_rows(accumulator, ids) + values)
-        elif is_overwritten(parameter.variable):
-            native.write(accumulator, native.maximum(native.read(accumulator), gradient))
-        else:
-            native.write(accumulator, native.read(accumulator) + gradient)
+@dataclass
+class RowLog:
+    """Has room for as many ids as the table has rows. A count beyond that means "any row"."""
+
+    ids: Variable
+    count: Variable
+    longest: int = 0
+
+    @property
+    def capacity(self) -> int:
+        return int(self.ids.shape[0])
+
+    def append(self, ids: Tensor) -> None:
+        count, length = native.read(self.count), keras.ops.shape(ids)[0]
+        places = native.cast_like(keras.ops.arange(length), count) + count
+        native.write_rows(self.ids, places % self.capacity, ids)
+        added = count + native.cast_like(native.tensor(length), count)
+        native.write(self.count, native.minimum(added, self.capacity + 1))
+
+    def give_up(self) -> None:
+        native.write(self.count, native.zeros_like(native.read(self.count)) + self.capacity + 1)
+
+    def reach(self, latest: Tensor, steps: int) -> Tensor:
+        """How many entries the update reads. Where shapes are static, that has to be a guess."""
+        if not native.has_static_shapes():
+            return native.minimum(native.read(self.count), self.capacity)
+        length = keras.ops.shape(latest)[0]
+        if not isinstance(length, int):
+            return native.minimum(steps * length, self.capacity)
+        self.longest = max(self.longest, length)  # so that a short last batch does not shrink it
+        return min(steps * self.longest, self.capacity)
+
+    def distinct(self, reach: Tensor) -> Tensor:
+        count = native.read(self.count)
+        places = native.cast_like(keras.ops.arange(reach), count)
+        ids = native.where(places < count, native.read_rows(self.ids, places), self.capacity)
+        return native.merge_rows(ids, native.tensor(places, "float32") + 1, self.capacity)[0]
 
 
-def means(
-    accumulators: Mapping[Parameter, Variable], in_last_batch: Container[Parameter], steps: int
-) -> list[Update]:
-    updates = []
-    for parameter, accumulator in accumulators.items():
-        summed = native.read(accumulator)
-        update = Update.of(
-            parameter, summed if is_overwritten(parameter.variable) else summed / steps
-        )
-        if not parameter.is_table and parameter not in in_last_batch:
-            # It may have had a gradient in an earlier micro-batch; if not, it stays as it is.
-            update = update._replace(mask=native.total(native.absolute(summed)) != 0)
-        updates.append(update)
-    return updates
+class Accumulation:
+    def __init__(self, optimizer: Any, parameters: list[Parameter]) -> None:
+        self.steps = optimizer.gradient_accumulation_steps
+        self.sums = dict(zip(parameters, keras_private.accumulators(optimizer), strict=True))
+        self.logs = {}
+        for parameter in filter(lambda parameter: parameter.is_table, parameters):
+            add = partial(optimizer.add_slot, parameter.variable, dtype="int")
+            rows = parameter.variable.shape[:1]
+            self.logs[parameter] = RowLog(add("touched", shape=rows), add("touches", shape=()))
 
+    def add(self, gradients: Mapping[Parameter, Gradient]) -> dict[Parameter, Tensor]:
+        """Return, for the tables that were logged, how far their logs would be read."""
+        reaches = {}
+        for parameter, gradient in gradients.items():
+            total = self.sums[parameter]
+            if isinstance(gradient, TouchedRows):
+                ids, values = gradient
+                native.write_rows(total, ids, native.read_rows(total, ids) + values)
+            elif parameter.is_overwritten:
+                native.write(total, native.maximum(native.read(total), gradient))
+            else:
+                native.write(total, native.read(total) + gradient)
+            if log := self.logs.get(parameter):
+                if isinstance(gradient, TouchedRows) and is_large(parameter.variable):
+                    log.append(gradient.indices)
+                    reaches[parameter] = log.reach(gradient.indices, self.steps)
+                else:
+                    log.give_up()
+        return reaches
 
-def clear(accumulators: Mapping[Parameter, Variable]) -> None:
-    for accumulator in accumulators.values():
-        native.write(accumulator, native.zeros_like(native.read(accumulator)))
+    def run(
+        self,
+        gradients: Mapping[Parameter, Gradient],
+        calls: Tensor,
+        run_if: Callable[[Tensor, Callable[[], None]], None],
+        update: Callable[[list[Update]], None],
+    ) -> None:
+        """Take a micro-batch, and after the last of them call `update` with the means."""
+        reaches, is_due = self.add(gradients), (calls + 1) % self.steps == 0
+
+        def finish(reaches: Mapping[Parameter, Tensor]) -> None:
+            update([self._take_mean(p, reaches.get(p), gradients) for p in self.sums])
+            for log in self.logs.values():
+                native.write(log.count, native.zeros_like(native.read(log.count)))
+
+        if reaches:
+            counts = {p: native.tensor(native.read(self.logs[p].count), "int32") for p in reaches}
+            fits = [counts[p] <= native.tensor(reach, "int32") for p, reach in reaches.items()]
+            is_logged = reduce(operator.and_, fits)
+            run_if(is_due & is_logged, partial(finish, reaches))
+            is_due = is_due & ~is_logged
+        run_if(is_due, partial(finish, {}))
+
+    def _take_mean(
+        self, parameter: Parameter, reach: Tensor | None, latest: Container[Any]
+    ) -> Update:
+        """It leaves the accumulator at zero."""
+        total = self.sums[parameter]
+        if reach is not None:
+            rows = total.shape[0]
+            ids = self.logs[parameter].distinct(reach)
+            is_real = along_rows(ids < rows, len(total.shape))
+            means = native.where(is_real, native.read_rows(total, ids) / self.steps, 0.0)
+            touched = TouchedRows(*native.merge_rows(ids, means, rows))
+            native.write_rows(total, native.after([touched.values], ids), native.zeros_like(means))
+            return Update(parameter, touched, None)
+        summed = native.read(total)
+        mean = native.copy(summed) if parameter.is_overwritten else summed / self.steps
+        native.write(total, native.zeros_like(summed))
+        update = Update.of(parameter, mean)
+        if parameter.is_table or parameter in latest:
+            return update
+        # It may have had a gradient in an earlier micro-batch; if not, it stays as it is.
+        return update._replace(mask=native.total(native.absolute(mean)) != 0)

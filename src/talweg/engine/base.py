@@ -1,5 +1,6 @@
 """What all of talweg's optimizers share: taking gradients in, and saving state."""
 
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -53,6 +54,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         with native.eagerly():
             self._storage.before_build = self.stored_variables()
             super().build(variables)
+            self._widest_dtype = widest_dtype(variables)
             self.build_state(variables)
         self.start()
 
@@ -118,10 +120,15 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         variables = self._variables_for(grads, trainable_variables)
         pairs = _without_missing(list(zip(grads, variables, strict=True)))
         present = [variable for _, variable in pairs]
-        with native.constants_in(widest_dtype(present)):
+        with native.constants_in(self._widest_dtype):
             native.across_replicas(
                 lambda sums: self.apply_pairs(list(zip(sums, present, strict=True))),
-                [flatten_rows(g, v) if _is_raw_rows(g) else g for g, v in pairs],
+                [
+                    flatten_rows(g, v)
+                    if isinstance(g, Rows) and not isinstance(g, TouchedRows)
+                    else g
+                    for g, v in pairs
+                ],
             )
 
     def _variables_for(
@@ -141,6 +148,8 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         self.build(variables)
         self.start()
         known = keras_private.built_variables(self)
+        if len(variables) == len(known) and all(map(operator.is_, variables, known)):
+            return known
         return [known[self.position(variable)] for variable in variables]
 
     def position(self, variable: Variable) -> int:
@@ -198,17 +207,13 @@ def _filled_with(value: float) -> Any:
     return lambda shape, dtype: keras.ops.full(shape, native.tensor(value, dtype), dtype)
 
 
-def _is_raw_rows(gradient: Any) -> bool:
-    return isinstance(gradient, Rows) and not isinstance(gradient, TouchedRows)
-
-
 def _without_missing(pairs: Pairs) -> Pairs:
     missing = [path_of(variable) for gradient, variable in pairs if gradient is None]
+    if not missing:
+        return pairs
     if len(missing) == len(pairs):
         raise ValueError(f"No gradients provided for any variable: {missing}")
-    if missing:
-        warnings.warn(
-            f"Gradients do not exist for variables {missing}, which stay as they are.",
-            stacklevel=2,
-        )
+    warnings.warn(
+        f"Gradients do not exist for variables {missing}, which stay as they are.", stacklevel=2
+    )
     return [(gradient, variable) for gradient, variable in pairs if gradient is not None]

@@ -1,18 +1,21 @@
 """The base class that runs a rule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, Self, Unpack
 
 import keras
 
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import accumulation, ema, keras_private, tables
+from talweg.backend.protocol import FusedJob
+from talweg.engine import ema, keras_private, tables
+from talweg.engine.accumulation import Accumulation
 from talweg.engine.base import Pairs
 from talweg.engine.caution import cautious
 from talweg.engine.config import constructor_config, deserialized
 from talweg.engine.exclusions import DecayExclusions
+from talweg.engine.fusion import Fusion
 from talweg.engine.notices import is_large
 from talweg.engine.options import (
     ELEMENT_WISE_OPTIONS,
@@ -27,7 +30,7 @@ from talweg.engine.rows import Gradient, TouchedRows, is_sparse, map_values, sta
 from talweg.engine.rule import Rule, Slot, current_value
 from talweg.engine.step import DECAY_SHARE, State, Step
 from talweg.engine.storage import NamedState
-from talweg.engine.variables import is_overwritten, widest_dtype, working_dtype
+from talweg.engine.variables import working_dtype
 
 
 class RuleOptimizer(Rule):
@@ -53,7 +56,8 @@ class RuleOptimizer(Rule):
         with native.constants_in(keras.config.floatx()):
             super().__init__(learning_rate=rate, **given)
         self.lazy, self.cautious = own["lazy"], own["cautious"]
-        self.state_dtype = own["state_dtype"]
+        self.state_dtype, self.jit_compile = own["state_dtype"], own["jit_compile"]
+        self._fusion = Fusion()
         self._exclusions = DecayExclusions()
         self._parameters: list[Parameter] = []
         self._rate_scale = RateScale()
@@ -61,7 +65,12 @@ class RuleOptimizer(Rule):
     @classmethod
     def option_defaults(cls) -> dict[str, Any]:
         """The options that Keras lacks."""
-        return {"lazy": cls.lazy_by_default, "cautious": False, "state_dtype": None}
+        return {
+            "lazy": cls.lazy_by_default,
+            "cautious": False,
+            "state_dtype": None,
+            "jit_compile": "auto",
+        }
 
     @property
     def learning_rate(self) -> Tensor:
@@ -120,8 +129,8 @@ class RuleOptimizer(Rule):
             Parameter(v, working_dtype(v), tables.is_table(v, self.lazy), {}) for v in variables
         ]
         self.refresh_traits()
-        self._widest_dtype = widest_dtype(variables)
-        trained = [p for p in self._parameters if not is_overwritten(p.variable)]
+        self._by_id = {id(parameter.variable): parameter for parameter in self._parameters}.get
+        trained = [p for p in self._parameters if not p.is_overwritten]
         wanted = [self.slots_of(p.variable, p.traits) for p in trained]
         names = dict.fromkeys(name for slots in wanted for name in slots)
         separate = [(name,) for name in names if name not in self.interleaved_slots]
@@ -137,13 +146,17 @@ class RuleOptimizer(Rule):
         }
         if schedule_of(self) is not None:
             self._rate_scale.build(self)
+        if self.gradient_accumulation_steps:
+            self._accumulation = Accumulation(self, self._parameters)
         self.check_tables(variables)
+        native.share_rows(self.tables())
 
     def check_tables(self, variables: list[Variable]) -> None:
         if self.lazy and not self.tables():
             self._notices.warn(tables.no_table_message(variables, self.lazy))
 
     def refresh_traits(self) -> None:
+        self._fusion.forget()
         excluded = self._exclusions.resolve([p.variable for p in self._parameters])
         for parameter, is_excluded in zip(self._parameters, excluded, strict=True):
             parameter.traits = self.traits(parameter.variable)
@@ -162,26 +175,29 @@ class RuleOptimizer(Rule):
         # Every gradient is checked before the first write, so that an error loses nothing.
         gradients = {}
         for gradient, variable in pairs:
-            parameter = self._parameters[self.position(variable)]
+            parameter = self._by_id(id(variable)) or self._parameters[self.position(variable)]
             if parameter in gradients:
                 raise ValueError(f"{variable!r} has two gradients in one call; sum them first.")
             gradients[parameter] = self._received(gradient, parameter)
         calls = keras_private.call_counter(self)
         if self.gradient_accumulation_steps:
-            self._accumulate(gradients, native.read(calls))
+            self._accumulation.run(gradients, native.read(calls), self.run_if, self._update)
         else:
             self._update([Update.of(p, gradient) for p, gradient in gradients.items()])
         native.write(calls, native.read(calls) + 1)
 
-    def _received(self, raw: Any, parameter: Parameter) -> Gradient:
-        variable = parameter.variable
-        keeps_rows = parameter.is_table or (is_sparse(raw) and self.keeps_stray_rows(variable))
-        gradient = standardize(raw, variable, keeps_rows)
-        if parameter.is_table and is_large(variable):
-            reason = self._slow_path_reason(variable, gradient)
-            if reason:
-                self._notices.slow_path(variable, reason)
-        if self.loss_scale_factor is None or is_overwritten(variable):
+    def _received(self, gradient: Any, parameter: Parameter) -> Gradient:
+        variable, is_table = parameter.variable, parameter.is_table
+        if is_table or not native.is_dense_like(gradient, parameter.shape, parameter.dtype):
+            keeps_rows = is_table or (is_sparse(gradient) and self.keeps_stray_rows(variable))
+            gradient = standardize(gradient, variable, keeps_rows)
+        if (
+            is_table
+            and is_large(variable)
+            and (reason := self._slow_path_reason(variable, gradient))
+        ):
+            self._notices.slow_path(variable, reason)
+        if self.loss_scale_factor is None or parameter.is_overwritten:
             return gradient
         return map_values(lambda values: values / self.loss_scale_factor, gradient)
 
@@ -194,37 +210,24 @@ class RuleOptimizer(Rule):
     def _slow_path_reason(self, table: Variable, gradient: Gradient) -> str | None:
         if self.use_ema:
             return "`use_ema` averages every row on every step. Use `MovingAverage` instead."
-        if self.gradient_accumulation_steps:
-            return "an accumulated update visits every row. Use a larger batch instead."
         if table.constraint is not None:
             return "its constraint runs over every row. Constrain the layer's output instead."
         if not isinstance(gradient, TouchedRows):
             return f"its gradient is dense. {native.DENSE_GRADIENT_CURE}"
         return native.table_sized_work(table)
 
-    def _accumulate(self, gradients: dict[Parameter, Gradient], calls: Tensor) -> None:
-        steps = self.gradient_accumulation_steps
-        accumulators = dict(zip(self._parameters, keras_private.accumulators(self), strict=True))
-        accumulation.add(accumulators, gradients)
-
-        def update() -> None:
-            self._update(accumulation.means(accumulators, gradients, steps))
-            accumulation.clear(accumulators)
-
-        self.run_if((calls + 1) % steps == 0, update)
-
     def _update(self, updates: list[Update]) -> None:
         """One real update, in Keras's order: clip, decay, rule, average, constrain."""
-        for update in updates:
-            if is_overwritten(update.parameter.variable):
-                native.write(update.parameter.variable, update.overwriting_value())
-        updates = [u for u in updates if not is_overwritten(u.parameter.variable)]
-        gradients = self.clipped([update.gradient for update in updates])
-        updates = [u._replace(gradient=g) for u, g in zip(updates, gradients, strict=True)]
+        for update in [u for u in updates if u.parameter.is_overwritten]:
+            native.write(update.parameter.variable, update.overwriting_value())
+        updates = [u for u in updates if not u.parameter.is_overwritten]
+        given = [update.gradient for update in updates]
+        if (gradients := self.clipped(given)) is not given:
+            updates = [u._replace(gradient=g) for u, g in zip(updates, gradients, strict=True)]
         step = self._next_step(updates)
-        steps = {dtype: step.astype(dtype) for dtype in {u.parameter.dtype for u in updates}}
-        for update in updates:
-            own_step = replace(steps[update.parameter.dtype], traits=update.parameter.traits)
+        step_in = cache(step.astype)
+        for update in self._unfused(updates, step_in):
+            own_step = replace(step_in(update.parameter.dtype), traits=update.parameter.traits)
             update.run(partial(self._whole_rule, own_step, update.is_lazy), step.updates)
         for name, variable in self._scalars.items():
             native.write(variable, step.shared[name])
@@ -234,6 +237,51 @@ class RuleOptimizer(Rule):
             variable = update.parameter.variable
             if variable.constraint is not None:
                 native.write(variable, variable.constraint(variable))
+
+    def _unfused(self, updates: list[Update], step_in: Callable[[str], Step]) -> list[Update]:
+        """Run the plain dense updates together where that is quicker, and return the others."""
+        plain: list[Update] = []
+        others: list[Update] = []
+        for update in updates:
+            is_plain = update.mask is None and not isinstance(update.gradient, TouchedRows)
+            (plain if is_plain else others).append(update)
+        left = self._fusion.run(
+            self,
+            [update.parameter for update in plain],
+            [update.gradient for update in plain],
+            lambda dtype: step_in(dtype).numbers(),
+            Parameter.fusion_kind,
+            lambda parameters: self._fused_job(parameters, step_in(parameters[0].dtype)),
+        )
+        return others + [plain[place] for place in left]
+
+    def _fused_job(self, parameters: list[Parameter], example: Step) -> FusedJob:
+        traits, slots, shared = (
+            parameters[0].traits,
+            list(parameters[0].slots),
+            list(example.shared),
+        )
+
+        def function(gradient: Tensor, values: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
+            rate, number, count, *rest = numbers
+            step = Step(rate, number, count, dict(zip(shared, rest, strict=True)), traits)
+            state = dict(zip(slots, values[1:], strict=True))
+            weight, state = self._whole_rule(step, False, gradient, values[0], state)
+            return [weight, *(state[name] for name in slots)]
+
+        needs_tensors = (
+            self.whole_tensor_need or self.cautious or traits.get("element_wise") is False
+        )
+        targets = [[parameter.variable, *parameter.slots.values()] for parameter in parameters]
+        return FusedJob(
+            function,
+            targets,
+            1,
+            example.numbers(),
+            not needs_tensors,
+            self.jit_compile,
+            self._notices.warn,
+        )
 
     def _next_step(self, updates: list[Update]) -> Step:
         dtype, count = self._widest_dtype, native.tensor(self.iterations)

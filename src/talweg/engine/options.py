@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypedDict
 
 import keras
 
-from talweg.engine import checks, tables
+from talweg.engine import checks, fusion, tables
 
 LearningRate: TypeAlias = float | Callable[..., Any]
 """A number, a `LearningRateSchedule`, or a function without arguments."""
@@ -17,6 +17,7 @@ class OptionsWithoutDecay(TypedDict, total=False):
 
     lazy: bool | str
     cautious: bool
+    jit_compile: bool | str
     state_dtype: str | None
     clipnorm: float | None
     clipvalue: float | None
@@ -35,7 +36,8 @@ class Options(OptionsWithoutDecay, total=False):
     `lazy=True` updates only the touched rows of the variables named `embeddings`;
     `lazy="regex"` picks those tables by variable path instead. `cautious=True` moves only the
     entries whose step goes against their gradient. `state_dtype="bfloat16"` stores the state in
-    half the memory, with stochastic rounding.
+    half the memory, with stochastic rounding. `jit_compile` says whether dense updates are
+    compiled; "auto" does so where it pays.
     """
 
     weight_decay: float | None
@@ -56,6 +58,7 @@ _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
 _REQUIRED: dict[str, Callable[[str, Any], Any]] = {
     "lazy": lambda _, value: tables.checked_lazy(value),
     "cautious": checks.flag,
+    "jit_compile": lambda _, value: fusion.checked_jit_compile(value),
     "use_ema": checks.flag,
     "ema_momentum": checks.fraction,
 }

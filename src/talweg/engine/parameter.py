@@ -1,13 +1,16 @@
 """One variable with its state, and the two ways to run a rule on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
+
+import keras
 
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import rounding
 from talweg.engine.rows import Gradient, TouchedRows, along_rows
 from talweg.engine.step import State, Traits
+from talweg.engine.variables import is_overwritten
 
 BoundRule: TypeAlias = Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
 """A rule whose step is fixed: (gradient, weight, state) to (weight, state)."""
@@ -24,6 +27,17 @@ class Parameter:
     slots: dict[str, Variable] = field(default_factory=dict)
     narrow: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # Read once: through the variable, each would cost as much as a small tensor's update.
+        self.shape = tuple(self.variable.shape)
+        self.is_overwritten = is_overwritten(self.variable)
+
+    def fusion_kind(self) -> Hashable | None:
+        """Equal for the parameters whose updates can run as one."""
+        if self.narrow or keras.backend.standardize_dtype(self.variable.dtype) != self.dtype:
+            return None
+        return self.dtype, tuple(self.slots), repr(self.traits)
+
     def read_state(self, ids: Tensor | None = None) -> State:
         """Whole, or the rows `ids`."""
         state = {
@@ -35,7 +49,7 @@ class Parameter:
     def storable(self, state: State, ids: Tensor | None, updates: Tensor) -> State:
         if not self.narrow:
             return state
-        noise = rounding.noise(tuple(self.variable.shape), ids, updates)
+        noise = rounding.noise(self.shape, ids, updates)
         return state | {n: rounding.rounded(state[n], noise, i) for i, n in enumerate(self.narrow)}
 
 

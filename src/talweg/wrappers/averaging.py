@@ -1,14 +1,18 @@
 """The base of the wrappers that average weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import keras
 
 from talweg.backend import Tensor, Variable, native
+from talweg.backend.protocol import FusedJob
 from talweg.engine.base import Pairs
+from talweg.engine.fusion import Fusion, checked_jit_compile
 from talweg.engine.rows import TouchedRows, values_of
 from talweg.engine.storage import NamedState
 from talweg.engine.variables import working_dtype
@@ -27,8 +31,17 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     starts_at_zero: ClassVar[bool] = False
 
-    def __init__(self, optimizer: Any, name: str | None = None, **clipping: float | None) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        name: str | None = None,
+        *,
+        jit_compile: bool | str = "auto",
+        **clipping: float | None,
+    ) -> None:
         super().__init__(optimizer, name, **clipping)
+        self.jit_compile = checked_jit_compile(jit_compile)
+        self._fusion = Fusion()
         self._averages: list[Average] = []
         self._non_trainable = NonTrainableValues()
 
@@ -82,15 +95,20 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def apply_pairs(self, pairs: Pairs) -> None:
         pairs = self.with_table_rows(pairs)
-        gradients = [values_of(gradient) for gradient, _ in pairs]
-        self._swap_out(native.after(gradients, native.read(self._swapped) > 0))
-        before = self.apply_inner([(self._caught_up(g, v), v) for g, v in pairs])
+        swapped = native.read(self._swapped) > 0
+        if native.has_static_shapes():
+            swapped = native.after([values_of(gradient) for gradient, _ in pairs], swapped)
+        self._swap_out(swapped)
+        lazy = {id(entry.weight): entry for entry in self._averages if entry.row_clocks is not None}
+        if lazy:
+            pairs = [(self._caught_up(g, lazy[id(v)]) if id(v) in lazy else g, v) for g, v in pairs]
+        before = self.apply_inner(pairs)
         self.update_averages([e for e in self._averages if e.row_clocks is None], before)
 
-    def _caught_up(self, gradient: Any, variable: Variable) -> Any:
+    def _caught_up(self, gradient: Any, entry: Average) -> Any:
         """Catch up the rows about to change. That step is folded in at their next catch-up."""
-        entry, now = self._averages[self.position(variable)], self._now()
-        if entry.row_clocks is not None and isinstance(gradient, TouchedRows):
+        now = self._now()
+        if isinstance(gradient, TouchedRows):
             return gradient._replace(indices=entry.catch_up_rows(gradient.indices, self.share, now))
         entry.catch_up(self.share, now)
         return gradient
@@ -100,12 +118,39 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         now = self._now()
 
         def update() -> None:
-            for entry in entries:
-                step = native.tensor(now, entry.dtype)
-                new = self.average_op(entry.read_weight(), native.read(entry.average), step)
-                native.write(entry.average, native.copy(new))  # it may be the weight itself
+            self.fold(entries, self.average_op, lambda dtype: native.tensor(now, dtype))
 
         native.run_if(now != before, update, [entry.average for entry in entries])
+
+    def fold(
+        self, entries: list[Average], op: Callable[..., Tensor], scalar: Callable[[str], Tensor]
+    ) -> None:
+        """Set each average to `op(weight, average, scalar)`, fused where that is quicker."""
+        scalar = cache(scalar)
+
+        def job_for(group: list[Average]) -> FusedJob:
+            return FusedJob(
+                lambda weight, values, scalars: [op(weight, *values, *scalars)],
+                [[entry.average] for entry in group],
+                0,
+                [scalar(group[0].dtype)],
+                True,
+                self.jit_compile,
+                self._notices.warn,
+            )
+
+        weights = [entry.read_weight() for entry in entries]
+        left = (
+            self._fusion.run(
+                self, entries, weights, lambda d: [scalar(d)], attrgetter("dtype"), job_for
+            )
+            if op is _blended  # any other may read a variable, which a compiled one would freeze
+            else range(len(entries))
+        )
+        for place in left:
+            entry = entries[place]
+            new = op(weights[place], native.read(entry.average), scalar(entry.dtype))
+            native.write(entry.average, native.copy(new) if new is weights[place] else new)
 
     @property
     def swapped(self) -> bool:
@@ -253,11 +298,8 @@ class ClosedFormAverage(AveragedOptimizerWrapper):
             super().update_averages(entries, before)
             return
         # Without a real update the share is 0, so this needs no conditional.
-        shares = {
-            dtype: self.share(before, self._now(), dtype) for dtype in {e.dtype for e in entries}
-        }
-        for entry in entries:
-            average = native.read(entry.average)
-            native.write(
-                entry.average, native.blend(average, entry.read_weight(), shares[entry.dtype])
-            )
+        self.fold(entries, _blended, lambda dtype: self.share(before, self._now(), dtype))
+
+
+def _blended(weight: Tensor, average: Tensor, share: Tensor) -> Tensor:
+    return native.blend(average, weight, share)

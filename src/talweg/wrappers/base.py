@@ -191,7 +191,8 @@ class OptimizerWrapper(RowAwareOptimizer):
 
     def with_table_rows(self, pairs: Pairs) -> Pairs:
         """Give the gradients of tables as `TouchedRows` where possible, and leave the rest."""
-        tables = {id(table) for table in self.tables()}
+        if not (tables := {id(table) for table in self.tables()}):
+            return pairs
         return [(standardize(g, v, True) if id(v) in tables else g, v) for g, v in pairs]
 
     def apply_inner(self, pairs: Pairs) -> Tensor:

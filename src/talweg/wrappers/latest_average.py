@@ -22,8 +22,10 @@ class LatestAverage(AveragedOptimizerWrapper):
         period: Snapshots are taken after updates `period`, `2 * period`, and so on.
     """
 
-    def __init__(self, optimizer: Any, window: int, period: int, name: str | None = None) -> None:
-        super().__init__(optimizer, name)
+    def __init__(
+        self, optimizer: Any, window: int, period: int, name: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(optimizer, name, **options)
         self.window = checks.integer("window", window, minimum=1)
         self.period = checks.integer("period", period, minimum=1)
 

@@ -65,9 +65,9 @@ class MovingAverage(ClosedFormAverage):
         start_step: int = 0,
         dynamic_decay: bool = False,
         name: str | None = None,
-        **clipping: float | None,
+        **options: Any,
     ) -> None:
-        super().__init__(optimizer, name, **clipping)
+        super().__init__(optimizer, name, **options)
         self.average_decay = checks.fraction("average_decay", average_decay)
         self.num_updates = (
             None if num_updates is None else checks.integer("num_updates", num_updates)
@@ -105,8 +105,9 @@ class ExponentialMovingAverage(ClosedFormAverage):
         start_step: int = 0,
         dynamic_decay: bool = True,
         name: str | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(optimizer, name)
+        super().__init__(optimizer, name, **options)
         self.trainable_weights_only = checks.flag("trainable_weights_only", trainable_weights_only)
         self.average_decay = checks.fraction("average_decay", average_decay)
         self.start_step = checks.integer("start_step", start_step)

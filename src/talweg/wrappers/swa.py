@@ -26,9 +26,9 @@ class SWA(ClosedFormAverage):
         start_averaging: int = 0,
         average_period: int = 10,
         name: str | None = None,
-        **clipping: float | None,
+        **options: Any,
     ) -> None:
-        super().__init__(optimizer, name, **clipping)
+        super().__init__(optimizer, name, **options)
         self.start_averaging = checks.integer("start_averaging", start_averaging)
         self.average_period = checks.integer("average_period", average_period, minimum=1)
 

@@ -1,0 +1,171 @@
+"""Running an element-wise function over many variables at the speed of one fused kernel.
+
+Small variables are joined into flat buckets. The function is compiled once for all lengths, or
+else run in blocks whose temporaries stay in the cache.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from talweg.backend.protocol import FusedJob, Runner, Tensor
+from talweg.backend.scopes import current_stateless_scope
+
+_BLOCK = 2**16  # elements; a smaller variable goes into a bucket
+_BUCKET = 2**19
+_WORTH_JOINING = 4  # variables
+_WORTH_COMPILING = 2**20  # elements, from which some thousand steps repay the compiler's time
+# Element-wise, but not tagged so.
+_HARMLESS = {
+    "_to_copy",
+    "alias",
+    "clone",
+    "copy_",
+    "detach",
+    "full_like",
+    "ones_like",
+    "zeros_like",
+}
+
+
+def fuse(job: FusedJob) -> Runner | None:
+    targets = [[variable.value for variable in variables] for variables in job.targets]
+    size = sum(tensors[0].numel() for tensors in targets)
+    compiles = job.jit_compile is True or (job.jit_compile == "auto" and size >= _WORTH_COMPILING)
+    is_worthwhile = compiles or size >= _BLOCK or len(targets) >= _WORTH_JOINING
+    first = targets[0][0]
+    is_plain = all(
+        type(x) is torch.nn.Parameter and x.is_contiguous() and x.device == first.device
+        for tensors in targets
+        for x in tensors
+    )
+    if not (job.is_element_wise and is_worthwhile and is_plain):
+        return None
+    count = len(targets[0])
+
+    def in_place(given: Tensor, *rest: Tensor) -> None:
+        old = rest[:count]
+        new = job.function(given, list(old), list(rest[count:]))
+        new = [x.clone() if any(x is y for y in old) else x for x in new]
+        for target, value in zip(old, new, strict=True):
+            target.copy_(value)
+
+    graph = _element_wise_graph(in_place, first, count, job.scalars)
+    if graph is None:
+        return None
+    kernel = _compiled(graph, first, count, job) if compiles else None
+    return _Runner(kernel or _in_blocks(in_place, count), targets, job.borrowed)
+
+
+def can_fuse_now() -> bool:
+    return current_stateless_scope() is None
+
+
+def _examples(like: Tensor, shape: tuple[int, ...], count: int) -> list[Tensor]:
+    return [torch.ones(shape, dtype=like.dtype, device=like.device) for _ in range(count + 1)]
+
+
+def _element_wise_graph(function: Any, like: Tensor, count: int, scalars: Sequence[Tensor]) -> Any:
+    """The function's trace, if that proves that neither shapes nor neighbours matter to it."""
+    try:
+        # Copies, as one tensor that is passed twice would be traced as one input.
+        flat, wide = (
+            make_fx(function)(*_examples(like, shape, count), *(x.clone() for x in scalars))
+            for shape in ((5,), (2, 3))
+        )
+    except Exception:  # such as a branch on a tensor's value, which the plain path takes
+        return None
+    for node in flat.graph.nodes:
+        if node.op == "call_function":
+            values = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
+            is_scalar = all(getattr(value, "ndim", None) == 0 for value in values)
+            name = str(node.target).split(".")[1]
+            if not (is_scalar or name in _HARMLESS or torch.Tag.pointwise in node.target.tags):
+                return None
+    return flat if flat.code == wide.code else None
+
+
+def _compiled(graph: Any, like: Tensor, count: int, job: FusedJob) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            kernel = torch.compile(graph.forward, dynamic=True, fullgraph=True)
+            # The first length decides whether the kernel uses threads.
+            kernel(*_examples(like, (_BUCKET,), count), *(x.clone() for x in job.scalars))
+    except Exception as error:
+        if job.jit_compile is True:
+            job.warn(f"jit_compile=True failed, so the update runs uncompiled: {error}")
+        return None
+    return kernel
+
+
+def _in_blocks(function: Callable[..., None], count: int) -> Callable[..., None]:
+    def run(*arguments: Tensor) -> None:
+        vectors, scalars = arguments[: count + 1], arguments[count + 1 :]
+        if len(vectors[0]) <= _BLOCK or not vectors[0].is_cpu:
+            function(*arguments)
+            return
+        for blocks in zip(*(vector.split(_BLOCK) for vector in vectors), strict=True):
+            function(*blocks, *scalars)
+
+    return run
+
+
+class _Bucket:
+    """Our own variables become views of one buffer; borrowed ones are copied in and out."""
+
+    def __init__(self, members: list[list[Tensor]], borrowed: int, scratch: list[Tensor]) -> None:
+        shapes = [tensors[0].shape for tensors in members]
+        sizes = [shape.numel() for shape in shapes]
+
+        def pieces(flat: Tensor) -> list[Tensor]:
+            return [x.view(shape) for x, shape in zip(flat.split(sizes), shapes, strict=True)]
+
+        columns = [list(column) for column in zip(*members, strict=True)]
+        self.flats = [buffer[: sum(sizes)].detach() for buffer in scratch]
+        self.copies = [piece for flat in self.flats for piece in pieces(flat)]
+        self.borrowed = [x for column in columns[:borrowed] for x in column]
+        self.results = self.copies[len(members) :]
+        for column in columns[borrowed:]:
+            self.flats.append(torch.cat([x.detach().reshape(-1) for x in column]))
+            for x, piece in zip(column, pieces(self.flats[-1]), strict=True):
+                x.data = piece
+
+
+class _Runner:
+    def __init__(self, kernel: Any, targets: list[list[Tensor]], borrowed: int) -> None:
+        self.kernel = kernel
+        sizes = [tensors[0].numel() for tensors in targets]
+        self.large = [(i, tensors) for i, tensors in enumerate(targets) if sizes[i] >= _BLOCK]
+        groups = list(_grouped(sizes))
+        longest = max((sum(sizes[i] for i in group) for group in groups), default=0)
+        scratch = [targets[0][0].new_empty(longest) for _ in range(borrowed + 1)]
+        self.buckets = [(g, _Bucket([targets[i] for i in g], borrowed, scratch)) for g in groups]
+
+    def __call__(self, inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
+        scalars = [x.detach().clone() for x in scalars]  # alike to the compiler at every call
+        for places, bucket in self.buckets:
+            torch._foreach_copy_(bucket.copies, [inputs[i] for i in places] + bucket.borrowed)
+            self.kernel(*bucket.flats, *scalars)
+            if bucket.borrowed:
+                torch._foreach_copy_(bucket.borrowed, bucket.results)
+        for place, tensors in self.large:
+            vectors = [inputs[place].reshape(-1), *(x.view(-1) for x in tensors)]
+            self.kernel(*(vector.detach() for vector in vectors), *scalars)
+
+
+def _grouped(sizes: list[int]) -> Iterator[list[int]]:
+    """The places of the small variables, bucket by bucket."""
+    group: list[int] = []
+    filled = 0
+    for place, size in enumerate(sizes):
+        if size < _BLOCK:
+            if filled + size > _BUCKET:
+                yield group
+                group, filled = [], 0
+            group.append(place)
+            filled += size
+    if group:
+        yield group

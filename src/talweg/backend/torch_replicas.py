@@ -1,0 +1,83 @@
+"""Exchanging touched rows between the processes of `DistributedDataParallel`.
+
+DDP takes sparse gradients only from torch's own embedding modules, and would send any other table
+whole. So when it wraps a model, the lazy tables are taken off its list and get a hook of their own.
+"""
+
+import weakref
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+
+from talweg.backend.protocol import Tensor, Variable
+
+_wanted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def is_distributed() -> bool:
+    return bool(distributed.is_available() and distributed.is_initialized())
+
+
+def is_chief(model: Any) -> bool:
+    return not is_distributed() or bool(distributed.get_rank() == 0)
+
+
+def wait_for_workers(model: Any) -> None:
+    if is_distributed():
+        distributed.barrier()
+
+
+def may_be_sparse(table: Variable) -> bool:
+    return not is_distributed() or id(table.value) in _hooked
+
+
+def share_rows(tables: Sequence[Variable]) -> None:
+    if tables and is_distributed():
+        _watch_for_ddp()
+        _wanted.update({id(table.value): table.value for table in tables})
+
+
+@cache
+def _watch_for_ddp() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_take_over_tables)
+
+
+def _take_over_tables(ddp: Any, name: str, model: Any) -> None:
+    if name != "module" or not isinstance(ddp, torch.nn.parallel.DistributedDataParallel):
+        return
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    taken = {id(parameter) for parameter in trained if id(parameter) in _wanted}
+    if taken and len(taken) == len(trained):  # DDP refuses to have nothing to do
+        taken.remove(id(min(trained, key=torch.numel)))
+    for path, table in model.named_parameters(remove_duplicate=False):
+        if id(table) in taken:
+            ddp.parameters_to_ignore.add(path)
+            if id(table) not in _hooked:
+                _hooked[id(table)] = table
+                distributed.broadcast(table.detach(), group=ddp.process_group, group_src=0)
+                table.register_hook(partial(_averaged, ddp.process_group))
+
+
+def _averaged(group: Any, gradient: Tensor) -> Tensor:
+    world = distributed.get_world_size(group)
+    if not gradient.is_sparse:
+        gradient = gradient / world
+        distributed.all_reduce(gradient, group=group)
+        return gradient
+    ids, values = gradient._indices()[0], gradient._values() / world
+    counts = [int(count) for count in _gathered(ids.new_tensor([len(ids)]), [1] * world, group)]
+    ids, values = (_gathered(part, counts, group) for part in (ids, values))
+    return torch.sparse_coo_tensor(ids[None], values, gradient.shape, check_invariants=False)
+
+
+def _gathered(part: Tensor, counts: list[int], group: Any) -> Tensor:
+    """Every process's part, end to end. They are sent at one length."""
+    padded = part.new_zeros((max(counts), *part.shape[1:]))
+    padded[: len(part)] = part
+    received = [torch.empty_like(padded) for _ in counts]
+    distributed.all_gather(received, padded, group=group)
+    return torch.cat([piece[:count] for piece, count in zip(received, counts, strict=True)])

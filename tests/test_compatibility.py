@@ -1,0 +1,194 @@
+"""What a release offered stays, and what it stored still loads.
+
+`python tests/test_compatibility.py` adds new names to the snapshot, and writes missing fixtures.
+"""
+
+import importlib
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import talweg  # isort: skip  (before Keras, so that it can choose an installed back end)
+import keras
+import numpy as np
+import pytest
+
+from support.arrays import assert_close, snapshot
+from support.catalogue import NESTED, RULES, wrap
+from support.models import batch_norm_model, fit, small_model
+from support.streams import gradients, initial_variables
+from talweg.cli import main
+
+RELEASED = Path(__file__).parent / "data" / "released"
+SIGNATURES = RELEASED / "signatures.json"
+MODULES = """addons.callbacks addons.optimizers callbacks checkpoints config engine layers losses
+    metrics nan optimizers schedules transforms"""
+
+
+def parameters_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [
+        str(p.replace(annotation=p.empty)) + " by name" * (p.kind is p.KEYWORD_ONLY)
+        for p in parameters
+    ]
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("talweg")
+
+
+def public_signatures():
+    found = {}
+    for module in (talweg, *(importlib.import_module(f"talweg.{m}") for m in MODULES.split())):
+        for name in module.__all__:
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            is_function = is_ours(thing) and inspect.isfunction(thing)
+            found[path] = parameters_of(thing) if is_function else []
+            for member, value in (
+                vars(thing).items() if is_ours(thing) and inspect.isclass(thing) else ()
+            ):
+                if member == "__init__" or (inspect.isfunction(value) and member[0] != "_"):
+                    found[f"{path}.{member}"] = parameters_of(value)
+    found["talweg.engine.Options"] = sorted(
+        f"{name}=... by name" for name in talweg.engine.Options.__annotations__
+    )
+    return found
+
+
+def is_compatible(old, new):
+    """Positions, names and defaults stay; what is added has a default."""
+    old_fixed, new_fixed = (
+        [p for p in ps if p[0] != "*" and "by name" not in p] for ps in (old, new)
+    )
+    keywords = {p.removesuffix(" by name") for p in new}
+    return (
+        new_fixed[: len(old_fixed)] == old_fixed
+        and all(p.removesuffix(" by name") in keywords or p[:2] == "**" == new[-1][:2] for p in old)
+        and all("=" in p or p[0] == "*" for p in new if p not in old)
+    )
+
+
+def test_the_comparison_itself():
+    old = ["a", "b=1", "c=2 by name"]
+    assert is_compatible(old, ["a", "b=1", "d=0", "c=2 by name", "**more"])
+    for new in (["a", "b=2", old[2]], ["a", "d=0", *old[1:]], old[:2], [*old, "d by name"]):
+        assert not is_compatible(old, new)
+
+
+def test_released_signatures_still_hold():
+    released, current = json.loads(SIGNATURES.read_text()), public_signatures()
+    for path in released.keys() - current.keys():  # a method may have moved to a base class
+        module, cls, member = path.rsplit(".", 2)
+        current[path] = parameters_of(
+            getattr(getattr(importlib.import_module(module), cls), member)
+        )
+    assert not [path for path, old in released.items() if not is_compatible(old, current[path])]
+    assert released.keys() == current.keys(), "Run this file to add the new names."
+
+
+def nested_model():
+    schedule = talweg.schedules.LinearWarmup(talweg.schedules.PowerDecay(0.1), 2)
+    inner = talweg.optimizers.LazyAdam(schedule, gradient_accumulation_steps=2)
+    return batch_norm_model(wrap(NESTED, inner))
+
+
+def missing_labels_model():
+    model = small_model("sgd")
+    optimizer = talweg.addons.optimizers.AdamW(0.01, 0.05, state_dtype="bfloat16")
+    model.compile(
+        wrap("SWA", optimizer),
+        talweg.losses.IgnoreMissing("mse"),
+        metrics=[talweg.metrics.IgnoreMissing("mae")],
+    )
+    return model
+
+
+MODELS = {"nested": nested_model, "missing_labels": missing_labels_model}
+
+
+def trained_on(model):
+    return fit(model, size=20, seed=2)
+
+
+def stepped(optimizer, variables, steps):
+    for step in list(gradients("dense", steps=5))[steps]:
+        optimizer.apply(step, variables)
+    return [x.tolist() for x in snapshot(variables)]
+
+
+def write_fixtures(folder):
+    folder.mkdir()
+    expected, rules = {}, {}
+    for name, new_model in MODELS.items():
+        model = new_model()
+        keeper = talweg.callbacks.KeepCheckpoints(folder / name, "loss", keep_best=1)
+        fit(model, size=20, callbacks=[keeper])  # ends between two micro-batches
+        (folder / name / ".talweg-lock").unlink(missing_ok=True)
+        model.save_weights(folder / f"{name}.weights.h5")
+        expected[name] = [weight.tolist() for weight in trained_on(model)]
+    for name, make in RULES.items():
+        optimizer, variables = make(lazy=True), initial_variables()
+        rules[name] = {
+            "weights": stepped(optimizer, variables, slice(3)),
+            "config": keras.optimizers.serialize(optimizer),
+            "state": [x.tolist() for x in snapshot(optimizer.variables)],
+            "later": stepped(optimizer, variables, slice(3, 5)),
+        }
+    block = {"optimizer": {"type": "adamw"}, "learning_rate": {"type": "constant"}, "swa": {}}
+    for name, content in [
+        ("expected", expected),
+        ("rules", rules),
+        ("config", talweg.config.load(block).to_dict()),
+    ]:
+        (folder / f"{name}.json").write_text(json.dumps(content) + "\n")
+
+
+each_release = pytest.mark.parametrize(
+    "release", sorted(filter(Path.is_dir, RELEASED.glob("*"))), ids=lambda p: p.name
+)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@each_release
+def test_stored_models_load_and_train_on(release, name, tmp_path):
+    release = shutil.copytree(release, tmp_path / "copy")
+    expected = json.loads((release / "expected.json").read_text())[name]
+    assert main(["checkpoints", str(release / name), "--verify"]) == 0
+    keeper = talweg.callbacks.KeepCheckpoints(release / name, "loss")
+    resumed, filled = MODELS[name](), MODELS[name]()
+    assert keeper.resume(resumed) == 1
+    filled.load_weights(release / f"{name}.weights.h5")
+    loaded = keras.saving.load_model(keeper.saver.best()[0].path)
+    for model in (resumed, filled):
+        assert_close(model.weights, loaded.weights, atol=0, rtol=0)
+    for model in (filled, loaded):
+        assert_close(trained_on(model), expected, atol=1e-4)
+    assert_close(resumed.optimizer.variables[:1], [5])
+
+
+@each_release
+def test_stored_rules_and_configs_load(release):
+    for case in json.loads((release / "rules.json").read_text()).values():
+        optimizer, variables = keras.optimizers.deserialize(case["config"]), initial_variables()
+        optimizer.build(variables)
+        optimizer.set_weights([np.array(x) for x in case["state"]])
+        for variable, value in zip(variables, case["weights"], strict=True):
+            variable.assign(value)
+        assert_close(stepped(optimizer, variables, slice(3, 5)), case["later"], atol=1e-5)
+    stored = json.loads((release / "config.json").read_text())
+    loaded = talweg.config.load(release / "config.json").to_dict()
+    assert loaded["optimizer"]["adamw"].items() >= stored["optimizer"]["adamw"].items()
+    assert loaded["swa"].items() >= stored["swa"].items()
+
+
+if __name__ == "__main__":
+    known = json.loads(SIGNATURES.read_text()) if SIGNATURES.exists() else {}
+    lines = [
+        f"{json.dumps(k)}: {json.dumps(v)}"
+        for k, v in sorted((public_signatures() | known).items())
+    ]
+    RELEASED.mkdir(exist_ok=True)
+    SIGNATURES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    if not (RELEASED / talweg.__version__).exists():
+        write_fixtures(RELEASED / talweg.__version__)

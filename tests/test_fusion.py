@@ -1,0 +1,154 @@
+"""Fused dense steps against the same rule, run one variable at a time."""
+
+import math
+from contextlib import ExitStack
+
+import keras
+import numpy as np
+import pytest
+
+import talweg
+from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor, variable
+from support.catalogue import RULES, each
+from talweg.backend import native
+from talweg.engine import RuleOptimizer
+from talweg.optimizers import Adam, MovingAverage, RectifiedAdam
+
+SHAPES = [(), (3,), (4, 3), (2, 3, 2), (3,), (3, 3)]
+LARGE = [*SHAPES, (260, 260), *[(60_000,)] * 9]  # more than one block, and than one bucket
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """The jobs that the back end took. `unfused` runs without any."""
+    jobs, fuse = [], native.fuse
+
+    def spy(job):
+        runner = None if job.jit_compile == "never" else fuse(job)
+        jobs.extend([job] * bool(runner))
+        return runner
+
+    monkeypatch.setattr(native, "fuse", spy)
+    return jobs
+
+
+def unfused(optimizer):
+    for layer in (optimizer, getattr(optimizer, "inner_optimizer", optimizer)):
+        layer.jit_compile = "never"
+    return optimizer
+
+
+def train(optimizer, shapes=SHAPES, steps=3, between=lambda step, gradients: None):
+    generator = np.random.default_rng(0)
+    weights = [variable(generator.normal(size=shape), f"w{i}") for i, shape in enumerate(shapes)]
+    optimizer.exclude_from_weight_decay(var_names=["w1"])
+    for step in range(steps):
+        gradients = [tensor(generator.normal(size=shape)) for shape in shapes]
+        between(step, gradients)
+        optimizer.apply(gradients, weights)
+    return snapshot(weights + optimizer.variables)
+
+
+@each(
+    {name: make for name, make in RULES.items() if not name.startswith(("Lazy", "Epoch", "SOAP"))}
+)
+def test_every_rule_gives_the_same_weights_and_state(make, fused):
+    # On torch both settings run one trace, so the quick one stands for both here.
+    options = {"weight_decay": 0.1, "jit_compile": BACKEND != "torch"}
+    options |= {"rowwise": False} if "rowwise" in make.keywords else {}
+    assert_close(train(make(**options)), train(unfused(make(**options))), atol=1e-5)
+    is_left_out = BACKEND == "torch" and (
+        make.func.whole_tensor_need or "cautious" in make.keywords
+    )
+    assert bool(fused) != bool(is_left_out or (BACKEND, make.func.__name__) == ("torch", "Muon"))
+
+
+@pytest.mark.parametrize("jit_compile", [True, False])
+def test_large_tensors_averages_and_a_changing_rate(jit_compile, fused):
+    def new():
+        inner = RectifiedAdam(0.1, beta_2=0.9, sma_threshold=4.5, jit_compile=jit_compile)
+        return MovingAverage(inner, 0.5, jit_compile=jit_compile)
+
+    def run(optimizer):
+        def between(step, _):
+            optimizer.learning_rate = 0.1 / (step + 1)
+            if BACKEND == "torch" and step == 1:
+                import torch
+
+                scope.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+
+        with ExitStack() as scope:
+            return train(optimizer, LARGE, 6, between)
+
+    assert_close(run(new()), run(unfused(new())), atol=1e-5)
+    assert len(fused) == 3 * (jit_compile or BACKEND == "torch")  # each planned once
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_changed_settings_and_missing_gradients_are_followed(fused):
+    def run(optimizer):
+        def between(step, gradients):
+            optimizer.beta_1 = 0.5 if step else 0.9
+            if step == 2:
+                gradients[2] = None
+
+        return train(optimizer, steps=4, between=between)
+
+    assert_close(run(Adam(0.1, jit_compile=BACKEND != "torch")), run(unfused(Adam(0.1))), atol=1e-5)
+    assert len(fused) >= 4
+
+
+def test_state_goes_from_one_path_to_another(tmp_path):
+    def new_model(jit_compile):
+        dense = [keras.layers.Dense(3, kernel_initializer="identity") for _ in range(3)]
+        model = keras.Sequential([keras.Input((3,)), *dense])
+        model.compile(Adam(0.1, jit_compile=jit_compile), "mse")
+        model.train_on_batch(np.eye(3), np.ones((3, 3)))
+        return model
+
+    first, second = new_model(BACKEND != "torch"), new_model(False)
+    first.train_on_batch(np.eye(3), np.zeros((3, 3)))
+    first.save_weights(tmp_path / "model.weights.h5")
+    second.load_weights(tmp_path / "model.weights.h5")
+    assert_identical(second.optimizer.variables, first.optimizer.variables)
+    for model in (first, second):
+        model.train_on_batch(np.eye(3), np.ones((3, 3)))
+    assert_close(second.weights, first.weights)
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize(
+    "direction",
+    [
+        lambda g, step: g / native.sqrt(native.total(g * g)),
+        lambda g, step: g * len(g.shape),
+        lambda g, step: g / math.prod(g.shape),
+        lambda g, step: g if step.number > 1 else -g,
+    ],
+)
+def test_a_rule_that_is_not_provably_element_wise_is_not_flattened(direction, fused):
+    class Undeclared(RuleOptimizer):
+        def rule(self, gradient, weight, state, step):
+            return weight - direction(gradient, step), state
+
+    assert_identical(train(Undeclared(1.0)), train(unfused(Undeclared(1.0))))
+    assert not fused
+
+
+@pytest.mark.backend("torch")
+def test_without_a_compiler_it_runs_in_blocks(fused):
+    import torch._inductor.config
+
+    shapes = [(1024, 1024)]
+    with torch._inductor.config.patch({"cpp.cxx": (None, "absent"), "force_disable_caches": True}):
+        quiet = train(Adam(0.25), shapes)
+        with pytest.warns(talweg.TalwegWarning, match="runs uncompiled"):
+            assert_identical(train(Adam(0.25, jit_compile=True), shapes), quiet)
+    assert len(fused) == 2
+    assert_close(quiet, train(unfused(Adam(0.25)), shapes))
+
+
+def test_a_bad_setting():
+    for make in (Adam, lambda **options: MovingAverage("sgd", **options)):
+        with pytest.raises(ValueError, match="jit_compile='yes'"):
+            make(jit_compile="yes")
