@@ -11,27 +11,43 @@ BATCH = 4096
 GIGABYTE = 1e9
 
 
-def make_data(rows, steps):
+VARIANTS = {
+    "Zipf ids": {"zipf": True},
+    "26 tables of width 16": {"tables": 26, "width": 16, "steps": 20},
+    "accumulating 4 batches": {"accumulation": 4},
+    "mixed_float16": {"half": True, "steps": 40},
+}
+
+
+def make_data(rows, steps, tables=2, zipf=False):
     generator = np.random.default_rng(0)
-    ids = [generator.integers(0, rows, steps * BATCH, dtype="int32") for _ in range(2)]
+
+    def draw():
+        if not zipf:
+            return generator.integers(0, rows, steps * BATCH)
+        return generator.zipf(1.1, steps * BATCH) % rows * 7919 % rows  # hot rows lie apart
+
+    ids = [draw().astype("int32") for _ in range(tables)]
     return ids, generator.normal(size=(steps * BATCH, 1)).astype("float32")
 
 
-def make_model(kind, rows, width, jit):
+def make_model(kind, rows, width, jit, tables=2, accumulation=None, half=False):
     import keras
 
     import talweg
 
+    keras.mixed_precision.set_global_policy("mixed_float16" if half else "float32")
     layer = keras.layers.Embedding if kind in ("keras", "stock") else talweg.layers.SparseEmbedding
-    inputs = [keras.Input((), dtype="int32") for _ in range(2)]
+    inputs = [keras.Input((), dtype="int32") for _ in range(tables)]
     vectors = [layer(rows, width, trainable=kind != "frozen")(ids) for ids in inputs]
     hidden = keras.layers.Dense(64, activation="relu")(keras.layers.Concatenate()(vectors))
     model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
-    optimizer = (
-        keras.optimizers.Adam() if kind in ("keras", "frozen") else talweg.optimizers.LazyAdam()
-    )
+    cls = keras.optimizers.Adam if kind in ("keras", "frozen") else talweg.optimizers.LazyAdam
+    optimizer = cls(gradient_accumulation_steps=accumulation)
     if kind == "averaged":
         optimizer = talweg.optimizers.MovingAverage(optimizer)
+    if half:
+        optimizer = talweg.optimizers.LossScaleOptimizer(optimizer)
     model.compile(optimizer, "mse", jit_compile=jit)
     return model
 
@@ -81,11 +97,13 @@ def peak_memory_during(action):
     return max(samples)
 
 
-def measure(kind, rows=1_000_000, width=64, jit="auto", steps=200, memory=False):
+def measure(
+    kind, rows=1_000_000, width=64, jit="auto", steps=100, memory=False, zipf=False, **variant
+):
     if kind == "sparse_adam":
         run_sparse_adam(rows, width, steps)
-    model = make_model(kind, rows, width, jit)
-    x, y = make_data(rows, steps)
+    model = make_model(kind, rows, width, jit, **variant)
+    x, y = make_data(rows, steps, len(model.inputs), zipf)
     if memory:
         input()
         print(peak_memory_during(lambda: model.fit(x, y, BATCH, verbose=0)), flush=True)
@@ -124,9 +142,27 @@ def report(backend, jit, rounds):
     verdict("GB beyond weights and slots", (large - small - weights_and_slots) / GIGABYTE, 0.3)
 
 
+def report_variants(backend, rounds):
+    """A step that visited the whole table would take ten times as long with ten times the rows."""
+    print(f"\n{backend}: ms a step with 100,000 and with 1,000,000 rows, and with frozen tables")
+    for name, variant in VARIANTS.items():
+        kinds = [("lazy", 10**5), ("lazy", 10**6), ("frozen", 10**6)]
+        ms = race(
+            {k: Contender(__file__, backend, kind=k[0], rows=k[1], **variant) for k in kinds},
+            rounds,
+        )
+        print(f"  {name:<36}" + "".join(f"{value:8.2f}" for value in ms.values()), flush=True)
+
+
 def main():
-    arguments = command_line(__doc__, measure, rounds=5)
+    def add_arguments(parser):
+        parser.add_argument("--variants", action="store_true", help=", ".join(VARIANTS))
+
+    arguments = command_line(__doc__, measure, rounds=5, add_arguments=add_arguments)
     for backend in arguments.backends:
+        if arguments.variants:
+            report_variants(backend, arguments.rounds)
+            continue
         for jit in ("auto", True) if backend == "tensorflow" else ("auto",):
             report(backend, jit, arguments.rounds)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,7 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend(*names): about something only these back ends have")
+    config.addinivalue_line("markers", "once: no back end has a part in it, so one runs it")
 
 
 def pytest_report_header():
@@ -26,11 +28,16 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(config, items):
     def applies(item):
+        if item.get_closest_marker("once"):
+            return BACKEND == "jax"
         marker = item.get_closest_marker("backend")
         return marker is None or BACKEND in marker.args
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+    # Else the collector would walk all that the frameworks have imported, over and over.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

@@ -104,13 +104,14 @@ def test_other_uses_of_a_table_lose_no_gradient(use, jit_compile):
     assert np.all(weights[0][32:36] != snapshot([Fixed()((36, 4))])[0][32:])
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [({"use_ema": True}, "use_ema"), ({"gradient_accumulation_steps": 2}, "accumulated")],
-)
-def test_table_sized_options_warn(options, cause):
-    with pytest.warns(SlowPathWarning, match=f"all of its 125,000 rows.*{cause}"):
-        fit(small_model(LazyAdam(**options), rows=LARGE))
+def test_use_ema_warns():
+    with pytest.warns(SlowPathWarning, match=r"all of its 125,000 rows.*use_ema"):
+        fit(small_model(LazyAdam(use_ema=True), rows=LARGE))
+
+
+def test_accumulation_stays_on_the_fast_path():
+    accumulated = fit(small_model(LazyAdam(0.1, gradient_accumulation_steps=3), rows=LARGE))
+    assert_close(accumulated, fit(small_model(LazyAdam(0.1), rows=LARGE), batch_size=12), atol=1e-5)
 
 
 def test_a_constraint_warns():

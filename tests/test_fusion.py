@@ -12,10 +12,11 @@ from support.arrays import BACKEND, assert_close, assert_identical, snapshot, te
 from support.catalogue import RULES, each
 from talweg.backend import native
 from talweg.engine import RuleOptimizer
-from talweg.optimizers import Adam, MovingAverage, RectifiedAdam
+from talweg.optimizers import SGD, Adam, EpochClock, MovingAverage, RectifiedAdam
+from talweg.wrappers.base import unwrapped
 
 SHAPES = [(), (3,), (4, 3), (2, 3, 2), (3,), (3, 3)]
-LARGE = [*SHAPES, (260, 260), *[(60_000,)] * 9]  # more than one block, and than one bucket
+LARGE = [*SHAPES, (260, 260), *[(60_000,)] * 36]  # more than one block, and than one bucket
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def fused(monkeypatch):
 
 
 def unfused(optimizer):
-    for layer in (optimizer, getattr(optimizer, "inner_optimizer", optimizer)):
+    for layer in unwrapped(optimizer):
         layer.jit_compile = "never"
     return optimizer
 
@@ -63,11 +64,11 @@ def test_every_rule_gives_the_same_weights_and_state(make, fused):
     assert bool(fused) != bool(is_left_out or (BACKEND, make.func.__name__) == ("torch", "Muon"))
 
 
-@pytest.mark.parametrize("jit_compile", [True, False])
-def test_large_tensors_averages_and_a_changing_rate(jit_compile, fused):
+@pytest.mark.parametrize(("jit_compile", "rides"), [(True, True), (False, True), (True, False)])
+def test_large_tensors_averages_and_a_changing_rate(jit_compile, rides, fused):
     def new():
         inner = RectifiedAdam(0.1, beta_2=0.9, sma_threshold=4.5, jit_compile=jit_compile)
-        return MovingAverage(inner, 0.5, jit_compile=jit_compile)
+        return MovingAverage(inner if rides else EpochClock(inner), 0.5, jit_compile=jit_compile)
 
     def run(optimizer):
         def between(step, _):
@@ -81,20 +82,23 @@ def test_large_tensors_averages_and_a_changing_rate(jit_compile, fused):
             return train(optimizer, LARGE, 6, between)
 
     assert_close(run(new()), run(unfused(new())), atol=1e-5)
-    assert len(fused) == 3 * (jit_compile or BACKEND == "torch")  # each planned once
+    assert len(fused) == (3 - rides) * (jit_compile or BACKEND == "torch")  # each planned once
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_changed_settings_and_missing_gradients_are_followed(fused):
     def run(optimizer):
         def between(step, gradients):
-            optimizer.beta_1 = 0.5 if step else 0.9
+            optimizer.inner_optimizer.beta_1 = 0.5 if step else 0.9
             if step == 2:
                 gradients[2] = None
 
         return train(optimizer, steps=4, between=between)
 
-    assert_close(run(Adam(0.1, jit_compile=BACKEND != "torch")), run(unfused(Adam(0.1))), atol=1e-5)
+    def new(jit_compile=BACKEND != "torch"):
+        return MovingAverage(Adam(0.1, jit_compile=jit_compile), 0.5, jit_compile=jit_compile)
+
+    assert_close(run(new()), run(unfused(new())), atol=1e-5)
     assert len(fused) >= 4
 
 
@@ -146,6 +150,25 @@ def test_without_a_compiler_it_runs_in_blocks(fused):
             assert_identical(train(Adam(0.25, jit_compile=True), shapes), quiet)
     assert len(fused) == 2
     assert_close(quiet, train(unfused(Adam(0.25)), shapes))
+
+
+@pytest.mark.backend("torch")
+def test_weights_move_only_if_nothing_points_at_them_and_may_move_away_again():
+    import torch
+
+    for is_watched in (True, False):
+        weights = [variable([1.0, 2.0], f"w{i}") for i in range(4)]
+        alias = weights[1].value.detach() if is_watched else None
+        optimizer, ones = SGD(0.25, jit_compile=True), [tensor([1, 1])] * 4
+        optimizer.apply(ones, weights)
+        homes = {weight.value.untyped_storage().data_ptr() for weight in weights}
+        assert len(homes) == (4 if is_watched else 1)
+        stale = (weights[0].value ** 2).sum()
+        weights[2].value.data = weights[2].value.data.clone()
+        optimizer.apply(ones, weights)
+        assert_identical([*weights, weights[1] if alias is None else alias], [[0.5, 1.5]] * 5)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.backward(stale)
 
 
 def test_a_bad_setting():

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from support.arrays import BACKEND
 
 PROGRAM = """
@@ -30,5 +32,6 @@ def test_trains_with_only_this_back_end_and_no_setting(tmp_path):
     assert result.stdout.split() == [BACKEND, "1.0", "0.75", "1.0"], result.stderr
 
 
+@pytest.mark.once
 def test_without_a_back_end_the_error_names_the_extras(tmp_path):
     assert "extras `jax`" in run_without({"jax", "tensorflow", "torch"}, tmp_path).stderr

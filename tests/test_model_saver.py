@@ -200,6 +200,7 @@ def test_the_mean_and_the_greedy_soup(tmp_path):
         saver.average(constant_model(0, units=2), saver.best())
 
 
+@pytest.mark.once
 def test_real_kills_lose_nothing():
     script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
     result = subprocess.run(

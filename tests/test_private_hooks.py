@@ -92,6 +92,19 @@ def test_torch_unmerged_parts():
     assert gradient._values().tolist() == [[1.0], [2.0]]
 
 
+@pytest.mark.backend("torch")
+def test_torch_storage_users_and_copies():
+    import torch
+
+    x = torch.zeros(2)
+    storage = x.untyped_storage()
+    assert torch._C._storage_Use_Count(storage._cdata) == 2
+    alias = x.numpy()
+    assert torch._C._storage_Use_Count(storage._cdata) == 3
+    torch._foreach_copy_([x], [torch.ones(2)])
+    assert alias.tolist() == [1, 1]
+
+
 def test_hooks_and_frameworks_stay_in_their_places():
     hook = re.compile(
         rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_direction|_keras_logits|_layout|_value|_flatten_layers)\b"

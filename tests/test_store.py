@@ -21,6 +21,8 @@ from talweg.store.folder import Folder
 from talweg.store.index import INDEX_NAME, ROLES
 from talweg.store.ranking import Policy
 
+pytestmark = pytest.mark.once
+
 
 class Store:
     def __init__(self, path, keep_best=2, keep_latest=1, mode="min", compare_fn=None):

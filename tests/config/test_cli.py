@@ -65,6 +65,7 @@ def test_a_mistake_is_one_message_and_status_2(command, line):
     assert (status, output, errors.count("talweg: ")) == (2, "", 1)
 
 
+@pytest.mark.once
 @pytest.mark.usefixtures("command")
 def test_it_needs_no_setting_and_its_help_imports_no_keras():
     environment = {k: v for k, v in os.environ.items() if k not in ("KERAS_BACKEND", "XLA_FLAGS")}

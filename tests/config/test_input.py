@@ -8,6 +8,8 @@ import pytest
 import talweg
 from talweg.config import ConfigError, load
 
+pytestmark = pytest.mark.once
+
 YAML = """\
 task:
   size: !!python/tuple [1, 2]  # größe

@@ -16,6 +16,8 @@ from google.protobuf import (
 from talweg.config import build_detection_optimizer
 from talweg.config.formats import proto_text
 
+pytestmark = pytest.mark.once
+
 Field = descriptor_pb2.FieldDescriptorProto
 MESSAGES = [
     "child",

@@ -101,8 +101,10 @@ WRAPPER_NAMES = [
 NESTED = "LossScaleOptimizer-SkipNonFinite-Lookahead-EpochClock-MovingAverage"
 WRAPPERS = {name: partial(_around_adam, name) for name in [*WRAPPER_NAMES, NESTED]}
 ALL = RULES | WRAPPERS
-# These take gradients as Keras does, so they join the tests that go through a model.
-ALL_UNDER_FIT = ALL | {
+# Going through a model is slow, so there each class comes once, with its last arguments. The two
+# additions take gradients as Keras does.
+ALL_UNDER_FIT = dict({name.split("-")[0]: (name, make) for name, make in RULES.items()}.values())
+ALL_UNDER_FIT |= WRAPPERS | {
     "KerasLossScale-SWA-Lookahead": partial(_around_adam, "KerasLossScale-SWA-Lookahead"),
     "MovingAverage-Lookahead-KerasSGD": partial(_around_keras, "MovingAverage-Lookahead"),
 }

@@ -9,7 +9,8 @@ from pathlib import Path
 
 def start_python(program, folder, **variables):
     """The program can import `support`, and runs on the current back end unless told otherwise."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **variables}
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(program)],
         cwd=folder,

@@ -1,6 +1,6 @@
 """The JAX back end; see `protocol.Backend`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -149,6 +149,7 @@ def fuse(job: FusedJob) -> Runner | None:
     function = jax.jit(job.function)
 
     def run(inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
+        inputs = inputs or [source.value for source in job.sources]
         for given, variables in zip(inputs, job.targets, strict=True):
             values = function(given, [variable.value for variable in variables], scalars)
             for variable, value in zip(variables, values, strict=True):
@@ -247,7 +248,8 @@ def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
     return jnp.where(never, jnp.zeros_like(value), value)
 
 
-def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
+    pairs = list(pairs)
     firsts, seconds = [a.value for a, _ in pairs], [b.value for _, b in pairs]
     if isinstance(condition, jax.core.Tracer):
         # Three XORs, so that the step need not reserve a table-sized temporary for a rare case.

@@ -1,7 +1,7 @@
 """What talweg asks of a back end."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -24,9 +24,10 @@ class FusedJob(NamedTuple):
     Attributes:
         function: From (input, the set's values, scalars) to the set's new values.
         targets: The sets. The variables in one have the shape and dtype of its input.
-        borrowed: How many at the start of each set are the model's, whose memory must stay put.
+        borrowed: How many at the start of each set are the model's, and not the optimizer's.
         scalars: Examples of those that all sets share.
         is_element_wise: What the function claims.
+        sources: Variables whose values are the inputs, if the runner is given none.
     """
 
     function: Callable[[Tensor, list[Tensor], list[Tensor]], list[Tensor]]
@@ -36,6 +37,7 @@ class FusedJob(NamedTuple):
     is_element_wise: bool
     jit_compile: bool | str
     warn: Callable[[str], None]
+    sources: Sequence[Variable] = ()
 
     def size(self) -> int:
         return sum(math.prod(variables[0].shape) for variables in self.targets)
@@ -188,7 +190,7 @@ class Backend(Protocol):
         XLA copies a table unless it can see that every read of it comes before the write.
         """
 
-    def exchange_if(self, condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+    def exchange_if(self, condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
         """Exchange the values within each pair of like variables, if a scalar is true."""
 
     def summed_replicas(self) -> int:

@@ -1,6 +1,7 @@
 """The TensorFlow back end; see `protocol.Backend`."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -39,7 +40,7 @@ maximum = tf.maximum
 minimum = tf.minimum
 where = tf.where
 
-_WORTH_COMPILING = 2**18  # elements
+_WORTH_COMPILING = 2**16  # elements in one tensor
 
 DENSE_GRADIENT_CURE = "Use the table for lookups only (no regularizer, no tied weights)."
 
@@ -146,17 +147,31 @@ def can_fuse_now() -> bool:
 
 
 def fuse(job: FusedJob) -> Runner | None:
-    if not job.jit_compile or (job.jit_compile == "auto" and job.size() < _WORTH_COMPILING):
+    # For a small tensor, XLA's launch costs more than the graph's own operations.
+    least = {True: 0, "auto": _WORTH_COMPILING}.get(job.jit_compile, math.inf)
+    is_large = [math.prod(variables[0].shape) >= least for variables in job.targets]
+    if not any(is_large):
         return None
 
-    @tf.function(jit_compile=True, autograph=False)
-    def run(inputs: Sequence[Tensor], scalars: list[Tensor]) -> None:
-        for given, variables in zip(inputs, job.targets, strict=True):
-            values = job.function(given, [read(variable) for variable in variables], scalars)
-            for variable, value in zip(variables, values, strict=True):
-                write(variable, value)
+    def update(inputs: Sequence[Tensor], scalars: Sequence[Tensor], large: bool) -> None:
+        for place, variables in enumerate(job.targets):
+            if is_large[place] == large:
+                given = inputs[place] if inputs else read(job.sources[place])
+                values = job.function(given, list(map(read, variables)), list(scalars))
+                for variable, value in zip(variables, values, strict=True):
+                    write(variable, value)
 
-    return cast(Runner, run)
+    compiled = tf.function(
+        lambda inputs, scalars: update(inputs, scalars, True), jit_compile=True, autograph=False
+    )
+
+    def run(inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
+        compiled(
+            [x if large else None for x, large in zip(inputs, is_large, strict=False)], scalars
+        )
+        update(inputs, scalars, False)
+
+    return run
 
 
 def sparse_parts(gradient: Any) -> IdsAndValues | None:
@@ -291,7 +306,9 @@ def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
     return tf.where(never, tf.zeros_like(value), value)
 
 
-def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
+    pairs = list(pairs)
+
     def exchange() -> None:
         for first, second in pairs:
             held = copy(read(first))

@@ -1,6 +1,6 @@
 """The PyTorch back end; see `protocol.Backend`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -210,7 +210,7 @@ def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
     return value
 
 
-def exchange_if(condition: Tensor, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
     for first, second in pairs if condition else ():
         held = copy(read(first))
         write(first, read(second))

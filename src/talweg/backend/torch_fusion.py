@@ -1,11 +1,11 @@
 """Running an element-wise function over many variables at the speed of one fused kernel.
 
-Small variables are joined into flat buckets. The function is compiled once for all lengths, or
-else run in blocks whose temporaries stay in the cache.
+The function is compiled once for all lengths, or else run in blocks whose temporaries stay in the
+cache. `torch_flat` feeds it.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from talweg.backend.protocol import FusedJob, Runner, Tensor
 from talweg.backend.scopes import current_stateless_scope
+from talweg.backend.torch_flat import FlatRunner
 
-_BLOCK = 2**16  # elements; a smaller variable goes into a bucket
-_BUCKET = 2**19
+_BLOCK = 2**16  # elements
 _WORTH_JOINING = 4  # variables
 _WORTH_COMPILING = 2**20  # elements, from which some thousand steps repay the compiler's time
 # Element-wise, but not tagged so.
@@ -57,7 +57,9 @@ def fuse(job: FusedJob) -> Runner | None:
     if graph is None:
         return None
     kernel = _compiled(graph, first, count, job) if compiles else None
-    return _Runner(kernel or _in_blocks(in_place, count), targets, job.borrowed)
+    sources = [variable.value for variable in job.sources]
+    run = kernel or _in_blocks(in_place, count)
+    return FlatRunner(run, targets, job.borrowed, sources, adopts=kernel is not None)
 
 
 def can_fuse_now() -> bool:
@@ -93,7 +95,7 @@ def _compiled(graph: Any, like: Tensor, count: int, job: FusedJob) -> Any:
         with warnings.catch_warnings(action="ignore"):
             kernel = torch.compile(graph.forward, dynamic=True, fullgraph=True)
             # The first length decides whether the kernel uses threads.
-            kernel(*_examples(like, (_BUCKET,), count), *(x.clone() for x in job.scalars))
+            kernel(*_examples(like, (_WORTH_COMPILING,), count), *(x.clone() for x in job.scalars))
     except Exception as error:
         if job.jit_compile is True:
             job.warn(f"jit_compile=True failed, so the update runs uncompiled: {error}")
@@ -111,61 +113,3 @@ def _in_blocks(function: Callable[..., None], count: int) -> Callable[..., None]
             function(*blocks, *scalars)
 
     return run
-
-
-class _Bucket:
-    """Our own variables become views of one buffer; borrowed ones are copied in and out."""
-
-    def __init__(self, members: list[list[Tensor]], borrowed: int, scratch: list[Tensor]) -> None:
-        shapes = [tensors[0].shape for tensors in members]
-        sizes = [shape.numel() for shape in shapes]
-
-        def pieces(flat: Tensor) -> list[Tensor]:
-            return [x.view(shape) for x, shape in zip(flat.split(sizes), shapes, strict=True)]
-
-        columns = [list(column) for column in zip(*members, strict=True)]
-        self.flats = [buffer[: sum(sizes)].detach() for buffer in scratch]
-        self.copies = [piece for flat in self.flats for piece in pieces(flat)]
-        self.borrowed = [x for column in columns[:borrowed] for x in column]
-        self.results = self.copies[len(members) :]
-        for column in columns[borrowed:]:
-            self.flats.append(torch.cat([x.detach().reshape(-1) for x in column]))
-            for x, piece in zip(column, pieces(self.flats[-1]), strict=True):
-                x.data = piece
-
-
-class _Runner:
-    def __init__(self, kernel: Any, targets: list[list[Tensor]], borrowed: int) -> None:
-        self.kernel = kernel
-        sizes = [tensors[0].numel() for tensors in targets]
-        self.large = [(i, tensors) for i, tensors in enumerate(targets) if sizes[i] >= _BLOCK]
-        groups = list(_grouped(sizes))
-        longest = max((sum(sizes[i] for i in group) for group in groups), default=0)
-        scratch = [targets[0][0].new_empty(longest) for _ in range(borrowed + 1)]
-        self.buckets = [(g, _Bucket([targets[i] for i in g], borrowed, scratch)) for g in groups]
-
-    def __call__(self, inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
-        scalars = [x.detach().clone() for x in scalars]  # alike to the compiler at every call
-        for places, bucket in self.buckets:
-            torch._foreach_copy_(bucket.copies, [inputs[i] for i in places] + bucket.borrowed)
-            self.kernel(*bucket.flats, *scalars)
-            if bucket.borrowed:
-                torch._foreach_copy_(bucket.borrowed, bucket.results)
-        for place, tensors in self.large:
-            vectors = [inputs[place].reshape(-1), *(x.view(-1) for x in tensors)]
-            self.kernel(*(vector.detach() for vector in vectors), *scalars)
-
-
-def _grouped(sizes: list[int]) -> Iterator[list[int]]:
-    """The places of the small variables, bucket by bucket."""
-    group: list[int] = []
-    filled = 0
-    for place, size in enumerate(sizes):
-        if size < _BLOCK:
-            if filled + size > _BUCKET:
-                yield group
-                group, filled = [], 0
-            group.append(place)
-            filled += size
-    if group:
-        yield group

@@ -33,6 +33,9 @@ class Fusion:
         self._planned_for: Any = None
         self._groups: list[Group] = []
         self._left: list[int] = []
+        self._targets: frozenset[int] = frozenset()
+        self.written: frozenset[int] = frozenset()
+        """The `id`s of the variables that the latest call has updated."""
 
     def run(
         self,
@@ -47,11 +50,12 @@ class Fusion:
 
         Args:
             owner: The optimizer, whose plain attributes a compiled function has built in.
-            members: Anything with a `dtype`, one for each of `inputs`.
+            members: Anything with a `dtype`, one for each of `inputs`, unless jobs have sources.
             scalars: This call's scalars in a dtype.
             kind_of: Equal for members that can share a job; None for one that has none.
             job_for: The job for members of one kind.
         """
+        self.written = frozenset()
         if not native.can_fuse_now():
             return range(len(members))
         settings = [
@@ -63,7 +67,8 @@ class Fusion:
             self._planned_for, self._plans = (settings, members), self._plans + 1
             self._plan(members, kind_of, job_for)
         for places, runner, dtype in self._groups:
-            runner([inputs[place] for place in places], scalars(dtype))
+            runner([inputs[place] for place in places] if inputs else [], scalars(dtype))
+        self.written = self._targets
         return self._left
 
     def forget(self) -> None:
@@ -74,8 +79,11 @@ class Fusion:
         for place, member in enumerate(members):
             kinds[kind_of(member) if self._plans <= _MOST_PLANS else None].append(place)
         self._groups, self._left = [], kinds.pop(None, [])
+        self._targets = frozenset()
         for places in kinds.values():
-            if runner := native.fuse(job_for([members[place] for place in places])):
+            job = job_for([members[place] for place in places])
+            if runner := native.fuse(job):
+                self._targets |= {id(variable) for each in job.targets for variable in each}
                 self._groups.append(Group(places, runner, members[places[0]].dtype))
             else:
                 self._left += places

@@ -1,6 +1,6 @@
 """The base class that runs a rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar, Self, Unpack
@@ -8,14 +8,13 @@ from typing import Any, ClassVar, Self, Unpack
 import keras
 
 from talweg.backend import Tensor, Variable, native
-from talweg.backend.protocol import FusedJob
 from talweg.engine import ema, keras_private, tables
 from talweg.engine.accumulation import Accumulation
 from talweg.engine.base import Pairs
 from talweg.engine.caution import cautious
 from talweg.engine.config import constructor_config, deserialized
+from talweg.engine.dense_steps import DenseSteps
 from talweg.engine.exclusions import DecayExclusions
-from talweg.engine.fusion import Fusion
 from talweg.engine.notices import is_large
 from talweg.engine.options import (
     ELEMENT_WISE_OPTIONS,
@@ -57,7 +56,7 @@ class RuleOptimizer(Rule):
             super().__init__(learning_rate=rate, **given)
         self.lazy, self.cautious = own["lazy"], own["cautious"]
         self.state_dtype, self.jit_compile = own["state_dtype"], own["jit_compile"]
-        self._fusion = Fusion()
+        self.dense_steps = DenseSteps(self, self._whole_rule, self._notices.warn)
         self._exclusions = DecayExclusions()
         self._parameters: list[Parameter] = []
         self._rate_scale = RateScale()
@@ -156,7 +155,7 @@ class RuleOptimizer(Rule):
             self._notices.warn(tables.no_table_message(variables, self.lazy))
 
     def refresh_traits(self) -> None:
-        self._fusion.forget()
+        self.dense_steps.forget()
         excluded = self._exclusions.resolve([p.variable for p in self._parameters])
         for parameter, is_excluded in zip(self._parameters, excluded, strict=True):
             parameter.traits = self.traits(parameter.variable)
@@ -226,7 +225,7 @@ class RuleOptimizer(Rule):
             updates = [u._replace(gradient=g) for u, g in zip(updates, gradients, strict=True)]
         step = self._next_step(updates)
         step_in = cache(step.astype)
-        for update in self._unfused(updates, step_in):
+        for update in self.dense_steps.take(updates, step_in):
             own_step = replace(step_in(update.parameter.dtype), traits=update.parameter.traits)
             update.run(partial(self._whole_rule, own_step, update.is_lazy), step.updates)
         for name, variable in self._scalars.items():
@@ -237,51 +236,6 @@ class RuleOptimizer(Rule):
             variable = update.parameter.variable
             if variable.constraint is not None:
                 native.write(variable, variable.constraint(variable))
-
-    def _unfused(self, updates: list[Update], step_in: Callable[[str], Step]) -> list[Update]:
-        """Run the plain dense updates together where that is quicker, and return the others."""
-        plain: list[Update] = []
-        others: list[Update] = []
-        for update in updates:
-            is_plain = update.mask is None and not isinstance(update.gradient, TouchedRows)
-            (plain if is_plain else others).append(update)
-        left = self._fusion.run(
-            self,
-            [update.parameter for update in plain],
-            [update.gradient for update in plain],
-            lambda dtype: step_in(dtype).numbers(),
-            Parameter.fusion_kind,
-            lambda parameters: self._fused_job(parameters, step_in(parameters[0].dtype)),
-        )
-        return others + [plain[place] for place in left]
-
-    def _fused_job(self, parameters: list[Parameter], example: Step) -> FusedJob:
-        traits, slots, shared = (
-            parameters[0].traits,
-            list(parameters[0].slots),
-            list(example.shared),
-        )
-
-        def function(gradient: Tensor, values: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
-            rate, number, count, *rest = numbers
-            step = Step(rate, number, count, dict(zip(shared, rest, strict=True)), traits)
-            state = dict(zip(slots, values[1:], strict=True))
-            weight, state = self._whole_rule(step, False, gradient, values[0], state)
-            return [weight, *(state[name] for name in slots)]
-
-        needs_tensors = (
-            self.whole_tensor_need or self.cautious or traits.get("element_wise") is False
-        )
-        targets = [[parameter.variable, *parameter.slots.values()] for parameter in parameters]
-        return FusedJob(
-            function,
-            targets,
-            1,
-            example.numbers(),
-            not needs_tensors,
-            self.jit_compile,
-            self._notices.warn,
-        )
 
     def _next_step(self, updates: list[Update]) -> Step:
         dtype, count = self._widest_dtype, native.tensor(self.iterations)

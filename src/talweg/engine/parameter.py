@@ -1,10 +1,8 @@
 """One variable with its state, and the two ways to run a rule on it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
-
-import keras
 
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import rounding
@@ -31,12 +29,6 @@ class Parameter:
         # Read once: through the variable, each would cost as much as a small tensor's update.
         self.shape = tuple(self.variable.shape)
         self.is_overwritten = is_overwritten(self.variable)
-
-    def fusion_kind(self) -> Hashable | None:
-        """Equal for the parameters whose updates can run as one."""
-        if self.narrow or keras.backend.standardize_dtype(self.variable.dtype) != self.dtype:
-            return None
-        return self.dtype, tuple(self.slots), repr(self.traits)
 
     def read_state(self, ids: Tensor | None = None) -> State:
         """Whole, or the rows `ids`."""

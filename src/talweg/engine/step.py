@@ -40,9 +40,6 @@ class Step:
         """`1 - beta ** number`, without the cancellation of a `beta` near 1."""
         return -native.expm1(self.number * (math.log(beta) if beta else -math.inf))
 
-    def numbers(self) -> list[Tensor]:
-        return [self.learning_rate, self.number, self.updates, *self.shared.values()]
-
     def astype(self, dtype: str) -> "Step":
         return Step(
             native.tensor(self.learning_rate, dtype),

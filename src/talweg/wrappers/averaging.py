@@ -1,16 +1,13 @@
 """The base of the wrappers that average weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import keras
 
 from talweg.backend import Tensor, Variable, native
-from talweg.backend.protocol import FusedJob
 from talweg.engine.base import Pairs
 from talweg.engine.fusion import Fusion, checked_jit_compile
 from talweg.engine.rows import TouchedRows, values_of
@@ -65,6 +62,8 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         self._swapped = self.add_counter("swapped")
         lazy = {id(table) for table in self.lazily_averaged()}
         self._averages = [self._add_average(v, id(v) in lazy) for v in variables]
+        self._by_rows = {id(e.weight): e for e in self._averages if e.row_clocks is not None}
+        self._by_steps = [entry for entry in self._averages if entry.row_clocks is None]
         for table in self.tables():
             if id(table) not in lazy:
                 self._notices.slow_path(
@@ -99,11 +98,12 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         if native.has_static_shapes():
             swapped = native.after([values_of(gradient) for gradient, _ in pairs], swapped)
         self._swap_out(swapped)
-        lazy = {id(entry.weight): entry for entry in self._averages if entry.row_clocks is not None}
-        if lazy:
+        if lazy := self._by_rows:
             pairs = [(self._caught_up(g, lazy[id(v)]) if id(v) in lazy else g, v) for g, v in pairs]
-        before = self.apply_inner(pairs)
-        self.update_averages([e for e in self._averages if e.row_clocks is None], before)
+        self.step_and_average(pairs)
+
+    def step_and_average(self, pairs: Pairs) -> None:
+        self.update_averages(self._by_steps, self.apply_inner(pairs))
 
     def _caught_up(self, gradient: Any, entry: Average) -> Any:
         """Catch up the rows about to change. That step is folded in at their next catch-up."""
@@ -118,39 +118,12 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         now = self._now()
 
         def update() -> None:
-            self.fold(entries, self.average_op, lambda dtype: native.tensor(now, dtype))
+            for entry in entries:
+                step = native.tensor(now, entry.dtype)
+                new = self.average_op(entry.read_weight(), native.read(entry.average), step)
+                native.write(entry.average, native.copy(new))  # it may be the weight itself
 
         native.run_if(now != before, update, [entry.average for entry in entries])
-
-    def fold(
-        self, entries: list[Average], op: Callable[..., Tensor], scalar: Callable[[str], Tensor]
-    ) -> None:
-        """Set each average to `op(weight, average, scalar)`, fused where that is quicker."""
-        scalar = cache(scalar)
-
-        def job_for(group: list[Average]) -> FusedJob:
-            return FusedJob(
-                lambda weight, values, scalars: [op(weight, *values, *scalars)],
-                [[entry.average] for entry in group],
-                0,
-                [scalar(group[0].dtype)],
-                True,
-                self.jit_compile,
-                self._notices.warn,
-            )
-
-        weights = [entry.read_weight() for entry in entries]
-        left = (
-            self._fusion.run(
-                self, entries, weights, lambda d: [scalar(d)], attrgetter("dtype"), job_for
-            )
-            if op is _blended  # any other may read a variable, which a compiled one would freeze
-            else range(len(entries))
-        )
-        for place in left:
-            entry = entries[place]
-            new = op(weights[place], native.read(entry.average), scalar(entry.dtype))
-            native.write(entry.average, native.copy(new) if new is weights[place] else new)
 
     @property
     def swapped(self) -> bool:
@@ -225,7 +198,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
             self.swap_non_trainable(swap_in)
 
     def _swap_out(self, condition: Tensor) -> None:
-        native.exchange_if(condition, [entry.swapped_pair() for entry in self._averages])
+        native.exchange_if(condition, map(Average.swapped_pair, self._averages))
         native.write(self._swapped, native.zeros_like(native.read(self._swapped)))
 
     @contextmanager
@@ -274,32 +247,3 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def load_named_state(self, state: NamedState) -> None:
         super().load_named_state(state)
         self._non_trainable.load_named_state(self._state_prefix(), state)
-
-
-class ClosedFormAverage(AveragedOptimizerWrapper):
-    """An average that is linear in the weights, so a row that stands still can be skipped."""
-
-    @abstractmethod
-    def share(self, since: Tensor, until: Tensor, dtype: str) -> Tensor:
-        """The share in the average of a weight that stood still after update `since`."""
-
-    def average_op(self, weight: Tensor, average: Tensor, step: Tensor) -> Tensor:
-        until = native.cast_like(step, self._now())
-        return native.blend(average, weight, self.share(until - 1, until, working_dtype(weight)))
-
-    def _has_own_op(self) -> bool:
-        return type(self).average_op is not ClosedFormAverage.average_op
-
-    def lazily_averaged(self) -> list[Variable]:
-        return [] if self._has_own_op() else OptimizerWrapper.quiet_tables(self)
-
-    def update_averages(self, entries: list[Average], before: Tensor) -> None:
-        if self._has_own_op():
-            super().update_averages(entries, before)
-            return
-        # Without a real update the share is 0, so this needs no conditional.
-        self.fold(entries, _blended, lambda dtype: self.share(before, self._now(), dtype))
-
-
-def _blended(weight: Tensor, average: Tensor, share: Tensor) -> Tensor:
-    return native.blend(average, weight, share)

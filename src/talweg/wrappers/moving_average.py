@@ -9,7 +9,7 @@ from talweg.backend import Tensor, native
 from talweg.engine import checks
 from talweg.engine.base import Pairs
 from talweg.engine.config import register
-from talweg.wrappers.averaging import ClosedFormAverage
+from talweg.wrappers.closed_form import ClosedFormAverage
 
 _NEVER = 2**30  # a step that no run reaches, and that int32 can still add to
 _NINE = np.arange(1, 10, dtype="float32")

@@ -5,7 +5,7 @@ from typing import Any
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import checks
 from talweg.engine.config import register
-from talweg.wrappers.averaging import ClosedFormAverage
+from talweg.wrappers.closed_form import ClosedFormAverage
 
 
 @register
