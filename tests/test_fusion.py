@@ -171,6 +171,23 @@ def test_weights_move_only_if_nothing_points_at_them_and_may_move_away_again():
             torch.autograd.backward(stale)
 
 
+@pytest.mark.backend("tensorflow")
+def test_a_large_kernel_is_fused_within_a_graph_s_conditionals(fused):
+    def weights(inner):
+        model = keras.Sequential(
+            [keras.Input((256,)), keras.layers.Dense(256, None, True, "identity")]
+        )
+        model.compile(talweg.optimizers.LossScaleOptimizer(inner), "mse", jit_compile=False)
+        model.fit(np.eye(256), np.ones((256, 256)), 64, shuffle=False, verbose=0)
+        return model.weights
+
+    def new():
+        return MovingAverage(Adam(0.1, gradient_accumulation_steps=2))
+
+    assert_close(weights(new()), weights(unfused(new())), atol=1e-5)
+    assert len(fused) == 2
+
+
 def test_a_bad_setting():
     for make in (Adam, lambda **options: MovingAverage("sgd", **options)):
         with pytest.raises(ValueError, match="jit_compile='yes'"):

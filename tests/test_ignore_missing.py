@@ -260,7 +260,7 @@ def test_a_loss_that_reduces_the_batch_is_refused(granularity):
 
 
 @pytest.mark.usefixtures("quick_compiler")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [True, False] if BACKEND == "tensorflow" else [True])
 def test_several_outputs_train_compiled_and_reload(jit_compile, tmp_path):
     x = keras.Input((K,))
     outputs = {

@@ -24,6 +24,7 @@ def falling():
 
 # Each schedule with its values at steps 0, 1, 2, ...
 CASES = [
+    (s.Constant(0.5), [0.5, 0.5]),
     (s.LinearWarmup(falling(), 2, 0.2), [0.2, 0.5, 0.8, 0.7]),
     (s.LinearWarmup(0.5, 0), [0.5, 0.5]),
     (s.PolynomialWarmup(falling(), 4, 2), [0.0375, 0.0375, 0.15, 0.3375, 0.6, 0.5]),

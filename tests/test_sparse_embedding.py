@@ -96,14 +96,14 @@ def test_trains_like_the_stock_layer_with_each_keras_optimizer(name):
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_changing_to_a_keras_optimizer_after_a_lazy_one(jit_compile):
-    def train(layer):
+    def train(layer, jit_compile):
         model = small_model(LazyAdam(0.1), layer)
         fit(model)
         optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.RMSprop())
         model.compile(optimizer, "mse", jit_compile=jit_compile)
         return fit(model)
 
-    assert_close(train(SparseEmbedding), train(keras.layers.Embedding))
+    assert_close(train(SparseEmbedding, jit_compile), train(keras.layers.Embedding, "auto"))
 
 
 @pytest.mark.parametrize("stray", [40, -41])

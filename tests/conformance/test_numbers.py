@@ -109,7 +109,7 @@ def test_an_untouched_row_keeps_its_weight_and_state_bit_for_bit(make, form):
             before = snapshot(row_shaped)
     after = snapshot(row_shaped)
     assert_identical([x[4:] for x in after], [x[4:] for x in before])
-    assert np.any(after[0][:4] != before[0][:4], axis=1).all()
+    assert np.all(after[0][:4] != before[0][:4])
 
 
 @each({name: make for name, make in RULES.items() if name not in ELEMENT_WISE})

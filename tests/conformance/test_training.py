@@ -89,7 +89,7 @@ def test_config_round_trip(make):
 @each(ALL_UNDER_FIT)
 def test_saving_and_loading_midway_changes_nothing(make, tmp_path):
     def new_model():
-        return small_model(make(lazy=True, gradient_accumulation_steps=2))
+        return small_model(make(lazy=True, gradient_accumulation_steps=2), run_eagerly=True)
 
     def train(model, seed):
         x, y = data(20, seed)

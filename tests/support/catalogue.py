@@ -24,7 +24,7 @@ _VARIANTS = {
     "LARS": [{"eeta": 0.25, "nesterov": True}, {"eeta": 0.25, "classic_momentum": False}],
     "RectifiedAdam": [{"beta_2": 0.9, "amsgrad": True, "total_steps": 6, "warmup_proportion": 0.4}],
     "AdaBelief": [{"rectify": False, "epsilon": 1e-3}],
-    "Yogi": [{"l1_regularization_strength": 0.125, "l2_regularization_strength": 0.5}],
+    "Yogi": [{"l1_regularization_strength": 2**-7, "l2_regularization_strength": 0.5}],
     "NovoGrad": [{"grad_averaging": True, "amsgrad": True, "beta_2": 0.5}],
     "ConditionalGradient": [{}, {"ord": "nuclear", "lambda_": 0.5}],
     "AdEMAMix": [{"beta_3": 0.95, "warmup_steps": 3}],

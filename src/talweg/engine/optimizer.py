@@ -190,11 +190,8 @@ class RuleOptimizer(Rule):
         if is_table or not native.is_dense_like(gradient, parameter.shape, parameter.dtype):
             keeps_rows = is_table or (is_sparse(gradient) and self.keeps_stray_rows(variable))
             gradient = standardize(gradient, variable, keeps_rows)
-        if (
-            is_table
-            and is_large(variable)
-            and (reason := self._slow_path_reason(variable, gradient))
-        ):
+        is_watched = is_table and is_large(variable)
+        if is_watched and (reason := self._slow_path_reason(variable, gradient)):
             self._notices.slow_path(variable, reason)
         if self.loss_scale_factor is None or parameter.is_overwritten:
             return gradient
@@ -262,9 +259,7 @@ class RuleOptimizer(Rule):
         return cautious(weight, proposed, gradient, is_lazy) if self.cautious else proposed, state
 
     def get_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = super().get_config() | {
-            n: getattr(self, n) for n in self.option_defaults()
-        }
+        config = {**super().get_config(), **{n: getattr(self, n) for n in self.option_defaults()}}
         config |= constructor_config(self, stop_at=RuleOptimizer)
         if exclusions := self._exclusions.get_config():
             config["decay_exclusions"] = exclusions

@@ -1,0 +1,62 @@
+"""Training under `tf.distribute`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from talweg.backend.protocol import (
+    Variable,
+)
+from talweg.backend.tensorflow_rows import scaled, sparse_parts
+
+
+def summed_replicas() -> int:
+    return int(tf.distribute.get_strategy().num_replicas_in_sync)
+
+
+def share_rows(tables: Sequence[Variable]) -> None:
+    """Nothing to do: `across_replicas` joins their rows."""
+
+
+def is_chief(model: Any) -> bool:
+    return bool(model.distribute_strategy.extended.should_checkpoint)
+
+
+def wait_for_workers(model: Any) -> None:
+    strategy = getattr(model, "distribute_strategy", None)
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        strategy.reduce("SUM", strategy.run(lambda: tf.constant(0.0)), axis=None).numpy()
+
+
+def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
+        action(gradients)
+        return
+
+    def run_once(strategy: Any, per_replica: list[Any]) -> None:
+        action([_summed(strategy, gradient) for gradient in per_replica])
+
+    parts = [tuple(g) if isinstance(g, tuple) else sparse_parts(g) or g for g in gradients]
+    tf.distribute.get_replica_context().merge_call(run_once, args=(parts,))
+
+
+def _summed(strategy: Any, gradient: Any) -> Any:
+    if not isinstance(gradient, tuple):
+        return strategy.reduce("SUM", gradient, axis=None)
+    # Between workers, `reduce` would make rows dense.
+    ids, values = (strategy.gather(part, axis=0) for part in gradient)
+    return tf.IndexedSlices(values, ids)
+
+
+def in_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    if not tf.distribute.has_strategy():
+        action(gradients)
+        return
+
+    def in_one_replica() -> None:
+        # One replica gets it all, so that clipping before the sum sees the whole gradient.
+        is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+        action([scaled(gradient, is_first) for gradient in gradients])
+
+    tf.distribute.get_strategy().extended.call_for_each_replica(in_one_replica)

@@ -1,0 +1,43 @@
+"""Reading and writing TensorFlow's variables."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from talweg.backend.protocol import (
+    Tensor,
+    Variable,
+)
+
+
+def resource_of(variable: Variable) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def local_copy(variable: Variable) -> Any:
+    """This replica's copy. A gather from a mirrored variable itself would read it whole."""
+    resource = resource_of(variable)
+    if not isinstance(resource, tf.distribute.DistributedValues):
+        return resource
+    copies = resource.distribute_strategy.experimental_local_results(resource)
+    if tf.distribute.in_cross_replica_context() or not tf.distribute.has_strategy():
+        return copies[0]
+    return next((copy for copy in copies if copy.handle is resource.handle), resource)
+
+
+def has_value(variable: Variable) -> bool:
+    return not tf.executing_eagerly() or bool(resource_of(variable).is_initialized())
+
+
+def read(variable: Variable) -> Tensor:
+    return tf.convert_to_tensor(resource_of(variable))
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    resource = resource_of(variable)
+    resource.assign(tf.cast(value, resource.dtype), read_value=False)
+
+
+def tracing_for_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
