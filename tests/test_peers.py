@@ -8,6 +8,7 @@ import pytorch_optimizer
 import torch
 
 from support.arrays import assert_close, compiled_apply, snapshot, tensor, variable
+from support.models import fit, small_model
 from talweg import optimizers
 
 STEPS = 12
@@ -116,6 +117,12 @@ def test_soap_survives_zero_gradients_and_scalars():
     for scale in (0, 0, 1):
         apply([tensor(np.full((3, 2), scale)), tensor(scale)])
     assert all(np.all(weight < 1) for weight in snapshot(weights))
+
+
+def test_soap_throws_no_rarely_used_row_far():
+    model = small_model(optimizers.SOAP(0.01, precondition_frequency=2, max_precondition_dim=4))
+    before = snapshot(model.weights)[0]
+    assert np.abs(fit(model)[0] - before).max() < 6 * 3 * 0.01
 
 
 def test_muon_takes_kernels_as_inputs_by_outputs():

@@ -29,8 +29,9 @@ _VARIANTS = {
     "ConditionalGradient": [{}, {"ord": "nuclear", "lambda_": 0.5}],
     "AdEMAMix": [{"beta_3": 0.95, "warmup_steps": 3}],
     "Prodigy": [{"d0": 0.125}],
-    # Along a longer axis the covariance is singular, and rounding decides its eigenvectors.
-    "SOAP": [{"max_precondition_dim": 4, "precondition_frequency": 2}],
+    # Where a covariance is singular, rounding decides its eigenvectors, and a small epsilon would
+    # blow the rounding errors along them up to whole steps.
+    "SOAP": [{"max_precondition_dim": 4, "precondition_frequency": 2, "epsilon": 0.01}],
     "Adagrad": [{}, {"rowwise": True}],
     "PowerSign": [
         {},

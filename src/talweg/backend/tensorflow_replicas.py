@@ -37,7 +37,8 @@ def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -
     def run_once(strategy: Any, per_replica: list[Any]) -> None:
         action([_summed(strategy, gradient) for gradient in per_replica])
 
-    parts = [tuple(g) if isinstance(g, tuple) else sparse_parts(g) or g for g in gradients]
+    slices = [tf.IndexedSlices(g[1], g[0]) if isinstance(g, tuple) else g for g in gradients]
+    parts = [(g.indices, g.values, g.dense_shape) if sparse_parts(g) else g for g in slices]
     tf.distribute.get_replica_context().merge_call(run_once, args=(parts,))
 
 
@@ -45,8 +46,9 @@ def _summed(strategy: Any, gradient: Any) -> Any:
     if not isinstance(gradient, tuple):
         return strategy.reduce("SUM", gradient, axis=None)
     # Between workers, `reduce` would make rows dense.
-    ids, values = (strategy.gather(part, axis=0) for part in gradient)
-    return tf.IndexedSlices(values, ids)
+    ids, values = (strategy.gather(part, axis=0) for part in gradient[:2])
+    shape = None if gradient[2] is None else strategy.experimental_local_results(gradient[2])[0]
+    return tf.IndexedSlices(values, ids, shape)
 
 
 def in_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

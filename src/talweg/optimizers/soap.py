@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Unpack
 
 from talweg.backend import Tensor, Variable, native
@@ -12,6 +13,7 @@ from talweg.engine.options import LearningRate
 from talweg.engine.step import Traits
 from talweg.optimizers.moments import MomentOptimizer, corrected_rate, moving_average
 
+_SLACK = 9  # ordinary turns stay within this, and so are as in the paper
 _LETTERS = "abcdefghijklmnopqrstuvwxy"
 
 
@@ -42,7 +44,7 @@ def _eigenbases(state: State, axes: tuple[int, ...]) -> State:
     return new
 
 
-def _refreshed(state: State, axes: tuple[int, ...]) -> State:
+def _refreshed(state: State, axes: tuple[int, ...], bound: float) -> State:
     """One step of subspace iteration. `velocity` follows its directions as they change places."""
     new = dict(state)
     for axis in axes:
@@ -51,6 +53,11 @@ def _refreshed(state: State, axes: tuple[int, ...]) -> State:
         order = native.argsort(-native.total(basis * image, [0]))
         new[f"basis_{axis}"] = native.qr(native.take(image, order, 1))[0]
         new["velocity"] = native.take(new["velocity"], order, axis)
+    # The turn can carry momentum into a direction that has had no gradient, as in the rarely used
+    # rows of a table. Dividing by its `velocity` would then throw the weight thousands of steps.
+    momentum = _rotated(new["momentum"], {axis: new[f"basis_{axis}"] for axis in axes})
+    least = momentum * momentum / bound
+    new["velocity"] = native.where(least > _SLACK * new["velocity"], least, new["velocity"])
     return new
 
 
@@ -60,6 +67,7 @@ class SOAP(MomentOptimizer):
 
     Each axis of a weight of rank 2 or more has a moving average of the gradient's covariance
     along it, and that matrix's eigenvectors. The first update only finds these, and moves nothing.
+    Beyond the paper, a refresh that would triple the largest step that Adam can take is held to it.
 
     Args:
         learning_rate: A number, a schedule, or a function without arguments.
@@ -126,10 +134,16 @@ class SOAP(MomentOptimizer):
             new[name] = moving_average(state[name], _gram(gradient, axis), self.beta_2)
         return weight, self._with_bases(new, axes, step.updates) if axes else new
 
+    def _adam_bound(self) -> float:
+        """The most that `momentum**2 / velocity` can be in a basis that stands still."""
+        if self.beta_1**2 >= self.beta_2:
+            return math.inf
+        return (1 - self.beta_1) ** 2 / (1 - self.beta_2) / (1 - self.beta_1**2 / self.beta_2)
+
     def _with_bases(self, state: State, axes: tuple[int, ...], updates: Tensor) -> State:
         def renewed() -> State:
-            first, later = (lambda: _eigenbases(state, axes)), (lambda: _refreshed(state, axes))
-            return dict(native.choose(updates == 0, first, later))
+            later = partial(_refreshed, state, axes, self._adam_bound())
+            return dict(native.choose(updates == 0, partial(_eigenbases, state, axes), later))
 
         is_due = updates % self.precondition_frequency == 0
         return dict(native.choose(is_due, renewed, lambda: state))
