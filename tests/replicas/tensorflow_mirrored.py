@@ -22,6 +22,6 @@ strategy.reduce = spy
 for name in replicas.OPTIMIZERS:
     with strategy.scope():
         np.savez(name, *replicas.on_one_device(name))
-assert 0 < max(x.shape.num_elements() for x in exchanged) < 1000
+assert 0 < max(x.shape.num_elements() for x in tf.nest.flatten(exchanged)) < 1000
 with strategy.scope():
     assert abs(replicas.mean_by_one_step([1, 3, 8, np.nan], 4) - 5) < 1e-5

@@ -24,6 +24,10 @@ class Storage:
         self.before_build: list[Variable] = []
         self._waiting: NamedState = {}
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def take_waiting(self) -> NamedState:
         """What was loaded before the optimizer was built."""
         waiting, self._waiting = self._waiting, {}

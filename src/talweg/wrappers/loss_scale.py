@@ -36,11 +36,14 @@ class LossScaleOptimizer(OptimizerWrapper, keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, name)
         self.initial_scale = checks.positive("initial_scale", initial_scale)
         self.dynamic_growth_steps = checks.integer("dynamic_growth_steps", dynamic_growth_steps, 1)
+        self._used_initial_scale = False
 
     def keras_arguments(self, inner: Any) -> dict[str, Any]:
         return {"inner_optimizer": inner}
 
     def scale_loss(self, loss: Tensor) -> Tensor:
+        # Loaded state waits for the build, which in eager mode comes only after this call.
+        self._used_initial_scale = not self.built and self._storage.is_waiting
         return keras.optimizers.LossScaleOptimizer.scale_loss(self, super().scale_loss(loss))
 
     def stateless_apply(
@@ -55,7 +58,9 @@ class LossScaleOptimizer(OptimizerWrapper, keras.optimizers.LossScaleOptimizer):
         pairs = self.with_table_rows(pairs)
         finite = all_finite(pairs)
         scale, calm_steps = native.read(self.dynamic_scale), native.read(self.step_counter) + 1
-        unscaled = [(g if is_overwritten(v) else scaled(g, 1 / scale), v) for g, v in pairs]
+        used = native.zeros_like(scale) + self.initial_scale if self._used_initial_scale else scale
+        self._used_initial_scale = False
+        unscaled = [(g if is_overwritten(v) else scaled(g, 1 / used), v) for g, v in pairs]
 
         def step() -> None:
             self.apply_inner(unscaled)
