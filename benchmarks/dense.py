@@ -8,6 +8,7 @@ from harness import Contender, command_line, race, turn, verdict
 
 WORKLOADS = {"many": (300, (64, 64)), "large": (24, (1024, 1024))}
 SECONDS_A_TURN = 0.4
+COPIES = 3  # where a process's memory happens to lie moves its time by up to 15%
 
 
 def keras_optimizer(name):
@@ -105,7 +106,11 @@ PEERS = {
 
 def report(backend, workload, rounds):
     names = ["Keras Adam", "Adam", "MovingAverage(Adam)", *PEERS[backend]]
-    ms = race({n: Contender(__file__, backend, name=n, workload=workload) for n in names}, rounds)
+    keys = [(name, copy) for copy in range(COPIES) for name in names]
+    each = race(
+        {k: Contender(__file__, backend, name=k[0], workload=workload) for k in keys}, rounds
+    )
+    ms = {name: np.median([each[name, copy] for copy in range(COPIES)]) for name in names}
     print(f"\n{backend}, {workload}")
     for name, value in ms.items():
         print(f"  {name:<52}{value:8.2f} ms a step")
@@ -125,7 +130,7 @@ def report(backend, workload, rounds):
 
 
 def main():
-    arguments = command_line(__doc__, measure, rounds=11)
+    arguments = command_line(__doc__, measure, rounds=5)
     for backend in arguments.backends:
         for workload in WORKLOADS:
             report(backend, workload, arguments.rounds)

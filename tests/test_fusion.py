@@ -1,7 +1,6 @@
 """Fused dense steps against the same rule, run one variable at a time."""
 
 import math
-from contextlib import ExitStack
 
 import keras
 import numpy as np
@@ -73,16 +72,11 @@ def test_large_tensors_averages_and_a_changing_rate(jit_compile, rides, fused):
     def run(optimizer):
         def between(step, _):
             optimizer.learning_rate = 0.1 / (step + 1)
-            if BACKEND == "torch" and step == 1:
-                import torch
 
-                scope.enter_context(torch.compiler.set_stance("fail_on_recompile"))
-
-        with ExitStack() as scope:
-            return train(optimizer, LARGE, 6, between)
+        return train(optimizer, LARGE, 6, between)
 
     assert_close(run(new()), run(unfused(new())), atol=1e-5)
-    assert len(fused) == (3 - rides) * (jit_compile or BACKEND == "torch")  # each planned once
+    assert len(fused) == (3 - rides) * (jit_compile or BACKEND == "torch")  # each compiled once
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
@@ -169,6 +163,19 @@ def test_weights_move_only_if_nothing_points_at_them_and_may_move_away_again():
         assert_identical([*weights, weights[1] if alias is None else alias], [[0.5, 1.5]] * 5)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             torch.autograd.backward(stale)
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("shape", [(0,), (), (300, 300)])
+def test_one_kernel_serves_any_length_and_any_layout_of_the_gradient(shape, fused):
+    def run(optimizer):
+        weight = variable(np.full(shape, 2.0))
+        for gradient in [weight.value.detach(), tensor(3.0).expand(shape)] * 2:
+            optimizer.apply([gradient], [weight])
+        return snapshot([weight, *optimizer.variables])
+
+    assert_close(run(Adam(0.5, jit_compile=True)), run(unfused(Adam(0.5))))
+    assert len(fused) == 1
 
 
 @pytest.mark.backend("tensorflow")

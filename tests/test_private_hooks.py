@@ -1,5 +1,6 @@
 """Every private attribute that talweg needs, by name. A failure here means that one has moved."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -103,6 +104,15 @@ def test_torch_storage_users_and_copies():
     assert torch._C._storage_Use_Count(storage._cdata) == 3
     torch._foreach_copy_([x], [torch.ones(2)])
     assert alias.tolist() == [1, 1]
+
+
+@pytest.mark.backend("torch")
+def test_torch_compiler_takes_a_graph_and_its_inputs():
+    from torch import _inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    assert list(inspect.signature(_inductor.compile).parameters)[:2] == ["gm", "example_inputs"]
+    assert "_allow_non_fake_inputs" in inspect.signature(make_fx).parameters
 
 
 def test_hooks_and_frameworks_stay_in_their_places():

@@ -91,16 +91,39 @@ def _element_wise_graph(function: Any, like: Tensor, count: int, scalars: Sequen
 
 
 def _compiled(graph: Any, like: Tensor, count: int, job: FusedJob) -> Any:
+    # The first length decides whether the kernel uses threads.
+    examples = [*_examples(like, (_WORTH_COMPILING,), count), *(x.clone() for x in job.scalars)]
     try:
         with warnings.catch_warnings(action="ignore"):
-            kernel = torch.compile(graph.forward, dynamic=True, fullgraph=True)
-            # The first length decides whether the kernel uses threads.
-            kernel(*_examples(like, (_WORTH_COMPILING,), count), *(x.clone() for x in job.scalars))
+            if like.is_cpu:
+                kernel = _without_guards(graph, examples)
+            else:
+                kernel = torch.compile(graph.forward, dynamic=True, fullgraph=True)
+            kernel(*examples)
     except Exception as error:
         if job.jit_compile is True:
             job.warn(f"jit_compile=True failed, so the update runs uncompiled: {error}")
         return None
     return kernel
+
+
+def _without_guards(graph: Any, examples: list[Tensor]) -> Callable[..., None]:
+    """The compiler behind `torch.compile`, whose checks at each call add a fifth to a large step.
+
+    `torch_flat` makes the vectors flat and of one length. Only the caller's can be laid out in
+    another way than the examples.
+    """
+    from torch import _inductor
+
+    symbolic = make_fx(graph, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*examples)
+    inputs = [node.meta["val"] for node in symbolic.graph.find_nodes(op="placeholder")]
+    kernel: Any = _inductor.compile(symbolic, inputs)
+
+    def run(given: Tensor, weight: Tensor, *rest: Tensor) -> None:
+        given = given.cpu().contiguous()
+        kernel(given.clone() if given.data_ptr() == weight.data_ptr() else given, weight, *rest)
+
+    return run
 
 
 def _in_blocks(function: Callable[..., None], count: int) -> Callable[..., None]:
