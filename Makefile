@@ -10,8 +10,9 @@ BACKENDS := torch tensorflow jax
 demo: .venv/.demo-$(BACKEND)
 	KERAS_BACKEND=$(BACKEND) $(BIN)/python examples/movielens.py
 
-test: lint docs check-install
-	$(MAKE) --jobs=$(JOBS) --keep-going $(BACKENDS:%=test-%)
+# The longest jobs start first, so that no core is idle at the end.
+test: .venv/.dev
+	$(MAKE) --jobs=$(JOBS) --keep-going test-tensorflow test-jax lint docs check-install test-torch
 
 # Most of the tests' time goes into compiling tiny programs, which these flags halve.
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
