@@ -1,13 +1,15 @@
 """Where the fast path is taken, where it is not, and that both give the same numbers."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 
-from support.arrays import BACKEND, assert_close, snapshot
-from support.catalogue import wrap
+from support.arrays import BACKEND, assert_close, snapshot, tensor, variable
+from support.catalogue import ELEMENT_WISE, each, wrap
 from support.models import Fixed, data, fit, small_model
-from talweg import SlowPathWarning
+from talweg import Rows, SlowPathWarning
 from talweg.layers import SparseEmbedding
 from talweg.optimizers import LazyAdam
 
@@ -146,6 +148,38 @@ def test_xla_keeps_no_table_sized_temporary(names):
     state = tuple([v.value for v in group] for group in groups)
     step = jax.jit(model.train_step, donate_argnums=0).lower(state, data(4)).compile()
     assert step.memory_analysis().temp_size_in_bytes < LARGE  # under a byte a row
+
+
+def compiled_text(optimizer, table):
+    """XLA's program for one update of `table` by rows."""
+    optimizer.build([table])
+    rows = Rows(tensor(np.arange(12), "int32"), tensor(np.ones((12, 4)), table.dtype))
+    if BACKEND == "jax":
+        import jax
+
+        step = jax.jit(lambda w, s, g: optimizer.stateless_apply(s, [g], w), donate_argnums=(0, 1))
+        state = [v.value for v in optimizer.variables]
+        return step.lower([table.value], state, rows).compile().as_text()
+    import tensorflow as tf
+
+    step = tf.function(lambda g: optimizer.apply([g], [table]), jit_compile=True, autograph=False)
+    return step.experimental_get_compiler_ir(rows)(stage="optimized_hlo")
+
+
+@pytest.mark.backend("jax", "tensorflow")
+@each({name: make for name, make in ELEMENT_WISE.items() if not name.startswith(("Lazy", "Epoch"))})
+def test_xla_neither_copies_nor_widens_any_rule_s_state(make):
+    text = compiled_text(make(lazy=True, state_dtype="bfloat16"), variable(np.zeros((LARGE, 4))))
+    table_sized = set(re.findall(rf"= \w+\[{LARGE}[,\]]\S* ([\w-]+)\(", text))
+    assert "parameter" in table_sized
+    assert not table_sized & {"copy", "convert"}
+
+
+@pytest.mark.backend("jax")  # the others write such rows in place
+def test_a_bfloat16_table_warns_while_xla_widens_it():
+    with pytest.warns(SlowPathWarning, match="mixed_bfloat16"):
+        text = compiled_text(LazyAdam(), variable(np.zeros((LARGE, 4)), dtype="bfloat16"))
+    assert re.search(rf"f32\[{LARGE},4\]\S* convert\(", text)
 
 
 @pytest.mark.backend("torch")

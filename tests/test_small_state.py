@@ -48,6 +48,24 @@ def test_narrow_state_is_half_the_memory_and_resumes_exactly(tmp_path):
     assert_identical(fit(resumed, seed=2), expected)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("other", [{"lazy": True}, {"state_dtype": "bfloat16"}], ids="".join)
+def test_a_table_s_narrow_state_loads_as_numbers_elsewhere(other, order, tmp_path):
+    def accumulator(model):
+        held = model.optimizer.variables[2].numpy()
+        return held.view("bfloat16") if held.dtype == "int16" else held
+
+    options = [{"lazy": True, "state_dtype": "bfloat16"}, other][::order]
+    source, target = (small_model(Adagrad(**each), run_eagerly=True) for each in options)
+    fit(source, size=8)
+    source.save_weights(tmp_path / "model.weights.h5")
+    target.optimizer.build(target.trainable_variables)
+    target.load_weights(tmp_path / "model.weights.h5")
+    saved, loaded = (accumulator(model).astype("float32") for model in (source, target))
+    np.testing.assert_allclose(loaded, saved, rtol=2**-8)
+    np.testing.assert_allclose(loaded[-1], 0.1, rtol=2**-8)  # no batch has this row
+
+
 def test_rounding_is_unbiased_where_rounding_to_nearest_would_stall():
     weights, optimizer = (
         [variable(np.zeros((50, 40)), "kernel")],

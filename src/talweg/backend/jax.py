@@ -217,6 +217,8 @@ def expect_rows(tables: Sequence[Variable]) -> None:
 
 
 def table_sized_work(table: Variable) -> str | None:
+    if table.dtype == "bfloat16" and jax.default_backend() == "cpu":
+        return "on CPUs, JAX widens a whole bfloat16 table to write one row. Use `mixed_bfloat16`."
     return None
 
 
@@ -242,6 +244,8 @@ def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Va
 
 
 def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
+    if not _is_tracing():
+        return value
     # A real dependency, which XLA cannot optimize away: no sign is ever 2.
     probes = [x[(slice(1),) * x.ndim].sum() for x in map(tensor, tensors)]
     never = jnp.any(jnp.array([jnp.sign(probe) == 2 for probe in probes]))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, Unpack
 import keras
 
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import ema, keras_private, tables
+from talweg.engine import ema, keras_private, rounding, tables
 from talweg.engine.accumulation import Accumulation
 from talweg.engine.base import Pairs
 from talweg.engine.caution import cautious
@@ -164,10 +164,10 @@ class RuleOptimizer(Rule):
 
     def _add_state(self, parameter: Parameter, name: str, slot: Slot) -> None:
         is_narrow = self.state_dtype and slot.shape is None and not slot.exact
-        dtype = self.state_dtype if is_narrow else None
-        parameter.slots[name] = self.add_slot(
-            parameter.variable, name, slot.initial, slot.shape, dtype
-        )
+        initial, dtype = slot.initial, self.state_dtype if is_narrow else None
+        if is_narrow and parameter.is_table:
+            initial, dtype = int(rounding.converted(initial, rounding.BITS)), rounding.BITS
+        parameter.slots[name] = self.add_slot(parameter.variable, name, initial, slot.shape, dtype)
         parameter.narrow += [name] if is_narrow else []
 
     def apply_pairs(self, pairs: Pairs) -> None:

@@ -36,7 +36,16 @@ class Parameter:
             name: native.read(slot) if ids is None else native.read_rows(slot, ids)
             for name, slot in self.slots.items()
         }
-        return state | {name: native.tensor(state[name], self.dtype) for name in self.narrow}
+        return state | {name: rounding.widened(state[name], self.dtype) for name in self.narrow}
+
+    def write_state(self, state: State, ids: Tensor | None = None) -> None:
+        for name, slot in self.slots.items():
+            is_bits = name in self.narrow and self.is_table
+            value = rounding.bits_of(state[name]) if is_bits else state[name]
+            if ids is None:
+                native.write(slot, value)
+            else:
+                native.write_rows(slot, ids, value)
 
     def storable(self, state: State, ids: Tensor | None, updates: Tensor) -> State:
         if not self.narrow:
@@ -83,8 +92,9 @@ class Update(NamedTuple):
         weight = native.tensor(native.read_rows(parameter.variable, ids), parameter.dtype)
         new_weight, new_state = rule(gradient, weight, parameter.read_state(ids))
         new_state = parameter.storable(new_state, ids, updates)
-        for name, slot in parameter.slots.items():
-            native.write_rows(slot, ids, new_state[name])
+        # A new value need not depend on the old one: Adan's `previous_gradient` does not.
+        ids = native.after([new_weight, *new_state.values()], ids)
+        parameter.write_state(new_state, ids)
         native.write_rows(parameter.variable, ids, new_weight)
 
     def _run_densely(self, rule: BoundRule, updates: Tensor) -> None:
@@ -102,5 +112,4 @@ class Update(NamedTuple):
             name: native.copy(x) if id(x) in inputs else x for name, x in new_state.items()
         }
         native.write(parameter.variable, new_weight)
-        for name, slot in parameter.slots.items():
-            native.write(slot, new_state[name])
+        parameter.write_state(new_state)

@@ -1,10 +1,11 @@
-"""Stochastic rounding to bfloat16.
+"""State in bfloat16: stochastic rounding, and the form in which a table's slots hold it.
 
 The noise is a hash of the position, the slot and the step. It needs no state, so a resumed run
 repeats it, and it is the same on every back end, for rows and for whole tensors.
 """
 
 import math
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,6 +13,9 @@ import numpy as np
 from talweg.backend import Tensor, native
 
 _LOW = 0xFFFF  # the bits that bfloat16 drops
+
+BITS = "int16"
+"""The dtype of a table's slots. On CPUs, JAX widens a whole bfloat16 array to write one row."""
 
 
 def _mixed(x: Tensor) -> Tensor:
@@ -35,3 +39,24 @@ def rounded(x: Tensor, noise: Tensor, slot: int) -> Tensor:
     return native.where(
         native.isfinite(x), native.cast_like(native.bitcast(bits & ~_LOW, "float32"), x), x
     )
+
+
+def bits_of(x: Tensor) -> Tensor:
+    """The upper half of each float32, which is its bfloat16."""
+    return native.tensor(native.bitcast(native.tensor(x, "float32"), "int32") // (_LOW + 1), BITS)
+
+
+def widened(stored: Tensor, dtype: str) -> Tensor:
+    if keras.backend.standardize_dtype(stored.dtype) == BITS:
+        stored = native.bitcast(native.tensor(stored, "int32") * (_LOW + 1), "float32")
+    return native.tensor(stored, dtype)
+
+
+def converted(value: Any, dtype: str) -> np.ndarray[Any, Any]:
+    """Host numbers for a variable of `dtype`, where either side may be bits."""
+    array = np.asarray(value)
+    if (array.dtype == BITS) == (dtype == BITS):
+        return array
+    if dtype == BITS:
+        return array.astype("bfloat16").view(BITS)
+    return array.view("bfloat16").astype("float32")

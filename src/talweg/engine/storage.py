@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from talweg.backend import Variable
+from talweg.engine import rounding
 from talweg.engine.variables import path_of
 
 NamedState: TypeAlias = dict[str, Any]
@@ -60,7 +61,7 @@ class Storage:
         elif difference := _difference(shapes, variables):
             return f"The saved optimizer state was not loaded, as it does not fit: {difference}"
         for variable, value in zip(variables, saved, strict=True):
-            variable.assign(np.asarray(value))
+            variable.assign(rounding.converted(value, variable.dtype))
         optimizer.load_named_state({k: np.array(store[k]) for k in keys if not k.isdigit()})
         return problem
 
