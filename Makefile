@@ -47,6 +47,7 @@ check-install: .venv/.dev
 bench: .venv/.dev
 	for run in tables.py "tables.py --variants" dense.py checkpoints.py missing.py; do \
 		$(BIN)/python benchmarks/$$run --device $(DEVICE) || exit; done
+	$(BIN)/python benchmarks/kills.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -147,6 +147,9 @@ def report(task_name, task, results, ms, ax):
     middle = np.median([result["curve"][1][1] for result in results.values()])
     ax.set(title=task_name, xscale="log", xlabel="seconds", ylabel="validation loss")
     ax.set_ylim(lowest - 0.05 * (middle - lowest), middle)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter("{x:g}" if np.ptp(np.log10(ax.get_xlim())) < 2 else "")
+    ax.tick_params(axis="x", which="minor", labelsize=6)
     ax.legend(fontsize="small")
 
 
