@@ -95,7 +95,7 @@ def nested_model():
 
 def missing_labels_model():
     model = small_model("sgd")
-    optimizer = talweg.addons.optimizers.AdamW(0.01, 0.05, state_dtype="bfloat16")
+    optimizer = talweg.addons.optimizers.AdamW(0.01, 0.05, lazy=True, state_dtype="bfloat16")
     model.compile(
         wrap("SWA", optimizer),
         talweg.losses.IgnoreMissing("mse"),
