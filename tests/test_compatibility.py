@@ -160,6 +160,7 @@ def test_stored_models_load_and_train_on(release, name, tmp_path):
     assert keeper.resume(resumed) == 1
     filled.load_weights(release / f"{name}.weights.h5")
     loaded = keras.saving.load_model(keeper.saver.best()[0].path)
+    loaded.jit_compile = filled.jit_compile  # the file has JAX's True, which costs torch a minute
     for model in (resumed, filled):
         assert_close(model.weights, loaded.weights, atol=0, rtol=0)
     for model in (filled, loaded):
