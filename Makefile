@@ -1,37 +1,63 @@
 PYTHON ?= python3
 BACKEND ?= jax
 DEVICE ?= cpu
-JOBS ?= 3
+JOBS ?= 2
 BIN := .venv/bin
-BACKENDS := torch tensorflow jax
+BACKENDS := tensorflow jax torch
+STACKS := $(shell sed -n 's/^\[\(.*\)\]$$/\1/p' requirements/stacks.toml)
+EXTRAS := tensorflow dev examples torch jax plot
+PINNED := requirements/keras.txt $(BACKENDS:%=requirements/%.txt)
+TOGETHER := $(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
 
-.PHONY: demo test test-oldest docs lint bench check-install $(BACKENDS:%=test-%)
+.PHONY: demo test test-full test-rest stacks extras docs lint bench
+.PHONY: $(BACKENDS:%=test-%) $(BACKENDS:%=rest-%) $(STACKS:%=stack-%) $(EXTRAS:%=extra-%)
 
+ifdef STACK
+demo:
+	$(PYTHON) tests/installs/stack.py $(STACK) --demo $(BACKEND)
+else
 demo: .venv/.demo-$(BACKEND)
 	KERAS_BACKEND=$(BACKEND) $(BIN)/python examples/movielens.py
+endif
 
 # The longest jobs start first, so that no core is idle at the end.
 test: .venv/.dev
-	$(MAKE) --jobs=$(JOBS) --keep-going test-tensorflow test-jax lint docs check-install test-torch
+	@$(TOGETHER) $(BACKENDS:%=test-%) lint docs
+
+test-full: test
+	@$(MAKE) --no-print-directory test-rest
+
+test-rest: .venv/.dev
+	@rm -f .venv-stacks/skipped
+	@$(TOGETHER) $(BACKENDS:%=rest-%) $(STACKS:%=stack-%) $(EXTRAS:%=extra-%)
+	@test ! -e .venv-stacks/skipped || cat .venv-stacks/skipped
+
+stacks:
+	@$(TOGETHER) $(STACKS:%=stack-%)
+
+extras:
+	@$(TOGETHER) $(EXTRAS:%=extra-%)
 
 # Most of the tests' time goes into compiling tiny programs, which these flags halve.
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
 	--xla_cpu_parallel_codegen_split_count=1
-test-jax: QUICK_XLA += --xla_cpu_use_fusion_emitters=false
-test-jax: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.venv/jax-cache
-test-jax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
+test-jax rest-jax: QUICK_XLA += --xla_cpu_use_fusion_emitters=false
+test-jax rest-jax: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.venv/jax-cache
+test-jax rest-jax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
+PYTEST = KERAS_BACKEND=$* OMP_NUM_THREADS=1 XLA_FLAGS="$(QUICK_XLA)" \
+	$(BIN)/pytest -q -p no:cacheprovider --durations=5 $(PYTEST_OPTIONS)
 
-# Each back end's report is printed whole, once it has finished.
 $(BACKENDS:%=test-%): test-%: .venv/.dev
-	@KERAS_BACKEND=$* OMP_NUM_THREADS=1 XLA_FLAGS="$(QUICK_XLA)" \
-		$(BIN)/pytest -q -p no:cacheprovider > .venv/$*.log 2>&1; \
-	status=$$?; echo "== $*"; cat .venv/$*.log; exit $$status
+	@echo "== $*"; $(PYTEST) --part quick
 
-# The same tests, with the oldest Keras that pyproject.toml admits ahead of the pinned one.
-OLDEST := $(shell sed -n 's/.*"keras>=\([0-9.]*\).*/\1/p' pyproject.toml)
-test-oldest: .venv/.dev
-	$(BIN)/python -m pip install -q --no-deps --upgrade --target .venv/oldest "keras==$(OLDEST)"
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(MAKE) --jobs=$(JOBS) --keep-going $(BACKENDS:%=test-%)
+$(BACKENDS:%=rest-%): rest-%: .venv/.dev
+	@echo "== $*, the rest"; $(PYTEST) --part rest
+
+$(STACKS:%=stack-%): stack-%:
+	@$(PYTHON) tests/installs/stack.py $*
+
+$(EXTRAS:%=extra-%): extra-%:
+	@$(PYTHON) tests/installs/extra.py $*
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --quiet --strict
@@ -41,9 +67,6 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-check-install: .venv/.dev
-	$(BIN)/python tests/check_install.py
-
 bench: .venv/.dev
 	for run in tables.py "tables.py --variants" dense.py checkpoints.py missing.py; do \
 		$(BIN)/python benchmarks/$$run --device $(DEVICE) || exit; done
@@ -52,10 +75,10 @@ bench: .venv/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo-%: pyproject.toml requirements/%.txt | $(BIN)/python
-	$(BIN)/python -m pip install -r requirements/$*.txt -e ".[examples]"
+.venv/.demo-%: pyproject.toml requirements/keras.txt requirements/%.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r requirements/keras.txt -r requirements/$*.txt -e ".[examples]"
 	touch $@
 
-.venv/.dev: pyproject.toml $(BACKENDS:%=requirements/%.txt) | $(BIN)/python
-	$(BIN)/python -m pip install -q $(BACKENDS:%=-r requirements/%.txt) -e ".[dev,examples]"
+.venv/.dev: pyproject.toml $(PINNED) | $(BIN)/python
+	$(BIN)/python -m pip install -q $(PINNED:%=-r %) -e ".[dev,examples]"
 	touch $@

@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import contextmanager
 
 import pytest
 
@@ -17,9 +18,17 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--part", choices=["quick", "rest"], help="all but the tests marked `full`, or only those"
+    )
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend(*names): about something only these back ends have")
     config.addinivalue_line("markers", "once: no back end has a part in it, so one runs it")
+    config.addinivalue_line("markers", "full(*names): slow on these back ends, or on all")
+    config.addinivalue_line("markers", "stack: also runs on each set of versions")
 
 
 def pytest_report_header():
@@ -28,6 +37,9 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(config, items):
     def applies(item):
+        is_slow = any(not m.args or BACKEND in m.args for m in item.iter_markers("full"))
+        if config.getoption("part") == ("quick" if is_slow else "rest"):
+            return False
         if item.get_closest_marker("once"):
             return BACKEND == "jax"
         marker = item.get_closest_marker("backend")
@@ -43,16 +55,29 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def float64():
     """Double precision throughout, the learning rate included."""
-    mode = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_floatx("float64")
-    yield
-    keras.config.set_floatx("float32")
+    with _allowing_64_bits():
+        keras.config.set_floatx("float64")
+        yield
+        keras.config.set_floatx("float32")
+
+
+@contextmanager
+def _allowing_64_bits():
     if BACKEND == "jax":
         import jax
-
-        jax.config.update("jax_explicit_x64_dtypes", "warn")  # Keras only ever turns it on
-    keras.config.set_x64_mode(mode)
+    if hasattr(keras.config, "set_x64_mode"):
+        mode = keras.config.x64_mode()
+        keras.config.set_x64_mode("explicit_x64")
+        yield
+        if BACKEND == "jax":
+            jax.config.update("jax_explicit_x64_dtypes", "warn")  # Keras only ever turns it on
+        keras.config.set_x64_mode(mode)
+    elif BACKEND == "jax":  # before Keras 3.16
+        jax.config.update("jax_enable_x64", True)
+        yield
+        jax.config.update("jax_enable_x64", False)
+    else:
+        yield
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from support.arrays import assert_close, assert_identical, tensor, variable
-from support.catalogue import wrap
+from support.catalogue import in_full, wrap
 from support.models import fit, small_model
 from support.streams import run
 from talweg import TalwegWarning
@@ -62,7 +62,7 @@ CLOCKS = {
 pytestmark = pytest.mark.filterwarnings("ignore:Your input ran out")
 
 
-@pytest.mark.parametrize("batches", [2, 3])
+@pytest.mark.parametrize("batches", [2, in_full(3)])
 @pytest.mark.parametrize("name", CLOCKS)
 def test_the_rate_is_constant_within_an_epoch(name, batches):
     expected = [np.repeat([1, 0.5, 0.25], batches)]

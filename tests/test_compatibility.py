@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from support.arrays import assert_close, snapshot
-from support.catalogue import NESTED, RULES, wrap
+from support.catalogue import NESTED, PRESETS, RULES, wrap
 from support.models import batch_norm_model, fit, small_model
 from support.streams import gradients, initial_variables
 from talweg.cli import main
@@ -127,7 +127,7 @@ def write_fixtures(folder):
         (folder / name / ".talweg-lock").unlink(missing_ok=True)
         model.save_weights(folder / f"{name}.weights.h5")
         expected[name] = [weight.tolist() for weight in trained_on(model)]
-    for name, make in RULES.items():
+    for name, make in (RULES | PRESETS).items():
         optimizer, variables = make(lazy=True), initial_variables()
         rules[name] = {
             "weights": stepped(optimizer, variables, slice(3)),
@@ -149,6 +149,7 @@ each_release = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.stack
 @pytest.mark.parametrize("name", MODELS)
 @each_release
 def test_stored_models_load_and_train_on(release, name, tmp_path):
@@ -168,6 +169,7 @@ def test_stored_models_load_and_train_on(release, name, tmp_path):
     assert_close(resumed.optimizer.variables[:1], [5])
 
 
+@pytest.mark.stack
 @each_release
 def test_stored_rules_and_configs_load(release):
     for case in json.loads((release / "rules.json").read_text()).values():
@@ -181,6 +183,30 @@ def test_stored_rules_and_configs_load(release):
     loaded = talweg.config.load(release / "config.json").to_dict()
     assert loaded["optimizer"]["adamw"].items() >= stored["optimizer"]["adamw"].items()
     assert loaded["swa"].items() >= stored["swa"].items()
+
+
+@pytest.mark.stack
+@pytest.mark.backend("tensorflow")
+def test_a_tensorflow_checkpoint_with_integers_for_each_row(tmp_path):
+    """It was written after five steps, with bfloat16 bits, row clocks and a log of rows."""
+    import tensorflow as tf
+
+    def restored(path):
+        inner = talweg.optimizers.LazyAdam(
+            0.0625, state_dtype="bfloat16", gradient_accumulation_steps=2
+        )
+        optimizer, weights = wrap("MovingAverage", inner), initial_variables()
+        optimizer.build(weights)
+        checkpoint = tf.train.Checkpoint(weights=weights, optimizer=optimizer)
+        checkpoint.read(str(path)).assert_consumed()
+        return optimizer, weights, checkpoint
+
+    folder = RELEASED / "0.1.0" / "tf_checkpoint"
+    rewritten = restored(folder / "state")[2].write(tmp_path / "state")
+    optimizer, weights, _ = restored(rewritten)
+    for step in list(gradients(steps=8))[5:]:
+        optimizer.apply(step, weights)
+    assert_close(weights + optimizer.averages(), json.loads((folder / "later.json").read_text()))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.arrays import BACKEND, assert_close, snapshot, tensor, variable
-from support.catalogue import ELEMENT_WISE, each, wrap
+from support.catalogue import ELEMENT_WISE, each_in_full, in_full, wrap
 from support.models import Fixed, data, fit, small_model
 from talweg import Rows, SlowPathWarning
 from talweg.layers import SparseEmbedding
@@ -66,6 +66,7 @@ def by_dense_gradients(**arguments):
 
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", COMPILATIONS)
+@pytest.mark.stack
 def test_a_layer_called_twice_stays_on_the_fast_path(jit_compile):
     optimizer = Spy(0.1)
     assert_close(train_twice(optimizer, jit_compile=jit_compile), by_dense_gradients())
@@ -73,6 +74,7 @@ def test_a_layer_called_twice_stays_on_the_fast_path(jit_compile):
 
 
 @pytest.mark.backend("torch")
+@pytest.mark.full
 def test_with_the_real_torch_compiler():
     import torch
 
@@ -95,7 +97,7 @@ def test_options_that_keep_the_fast_path(options):
 
 
 @pytest.mark.usefixtures("quick_compiler")
-@pytest.mark.parametrize("jit_compile", COMPILATIONS)
+@pytest.mark.parametrize("jit_compile", [True] if BACKEND == "jax" else [False, in_full(True)])
 @pytest.mark.parametrize("use", [{"tied": True}, {"embeddings_regularizer": "l2"}], ids="".join)
 def test_other_uses_of_a_table_lose_no_gradient(use, jit_compile):
     with pytest.warns(SlowPathWarning, match="gradient is dense.*tied weights") as warnings:
@@ -136,6 +138,7 @@ def test_the_loss_scale_optimizer_of_keras_warns():
 @pytest.mark.parametrize(
     "names", ["", "SWA", "ExponentialMovingAverage", "LossScaleOptimizer", ROW_COST_WRAPPERS]
 )
+@pytest.mark.stack
 def test_xla_keeps_no_table_sized_temporary(names):
     import jax
 
@@ -167,7 +170,8 @@ def compiled_text(optimizer, table):
 
 
 @pytest.mark.backend("jax", "tensorflow")
-@each({name: make for name, make in ELEMENT_WISE.items() if not name.startswith(("Lazy", "Epoch"))})
+@pytest.mark.stack
+@each_in_full({name: ELEMENT_WISE[name] for name in ELEMENT_WISE if "Epoch" not in name}, ["Adan"])
 def test_xla_neither_copies_nor_widens_any_rule_s_state(make):
     text = compiled_text(make(lazy=True, state_dtype="bfloat16"), variable(np.zeros((LARGE, 4))))
     table_sized = set(re.findall(rf"= \w+\[{LARGE}[,\]]\S* ([\w-]+)\(", text))
@@ -194,6 +198,7 @@ def test_a_torch_loop_gets_sparse_gradients_only_after_scale_loss():
 
 @pytest.mark.parametrize("jit_compile", COMPILATIONS[: 1 if BACKEND == "torch" else 2])
 @pytest.mark.usefixtures("mixed_float16")
+@pytest.mark.stack
 def test_wrappers_that_keep_the_fast_path(jit_compile):
     spy = Spy()
     model = small_model(wrap(ROW_COST_WRAPPERS, spy), rows=LARGE, jit_compile=jit_compile)

@@ -8,7 +8,7 @@ import pytest
 
 import talweg
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor, variable
-from support.catalogue import RULES, each
+from support.catalogue import RULES, each_in_full
 from talweg.backend import native
 from talweg.engine import RuleOptimizer
 from talweg.optimizers import SGD, Adam, EpochClock, MovingAverage, RectifiedAdam
@@ -49,12 +49,12 @@ def train(optimizer, shapes=SHAPES, steps=3, between=lambda step, gradients: Non
     return snapshot(weights + optimizer.variables)
 
 
-@each(
-    {name: make for name, make in RULES.items() if not name.startswith(("Lazy", "Epoch", "SOAP"))}
-)
-def test_every_rule_gives_the_same_weights_and_state(make, fused):
-    # On torch both settings run one trace, so the quick one stands for both here.
-    options = {"weight_decay": 0.1, "jit_compile": BACKEND != "torch"}
+FUSABLE = {name: make for name, make in RULES.items() if not name.startswith(("Epoch", "SOAP"))}
+
+
+def check_fused(make, fused, jit_compile):
+    """With True, a failure to compile is a warning, and so an error here."""
+    options = {"weight_decay": 0.1, "jit_compile": jit_compile}
     options |= {"rowwise": False} if "rowwise" in make.keywords else {}
     assert_close(train(make(**options)), train(unfused(make(**options))), atol=1e-5)
     is_left_out = BACKEND == "torch" and (
@@ -63,7 +63,19 @@ def test_every_rule_gives_the_same_weights_and_state(make, fused):
     assert bool(fused) != bool(is_left_out or (BACKEND, make.func.__name__) == ("torch", "Muon"))
 
 
+@each_in_full(FUSABLE, quick=["Nadam", "Prodigy-d0"])
+def test_every_rule_s_compiled_kernel_gives_the_same_weights_and_state(make, fused):
+    check_fused(make, fused, jit_compile=True)
+
+
+@pytest.mark.backend("torch")  # the others fuse only by compiling
+@each_in_full(FUSABLE)
+def test_every_rule_over_flat_state_gives_the_same_weights_and_state(make, fused):
+    check_fused(make, fused, jit_compile=False)
+
+
 @pytest.mark.parametrize(("jit_compile", "rides"), [(True, True), (False, True), (True, False)])
+@pytest.mark.full("jax", "tensorflow")
 def test_large_tensors_averages_and_a_changing_rate(jit_compile, rides, fused):
     def new():
         inner = RectifiedAdam(0.1, beta_2=0.9, sma_threshold=4.5, jit_compile=jit_compile)

@@ -9,6 +9,7 @@ import pytest
 from numpy import nan
 
 from support.arrays import BACKEND, assert_close, assert_identical, gradients_of, tensor, to_numpy
+from support.catalogue import cases, in_full
 from talweg import losses, metrics
 
 N, K = 12, 6  # more classes than the 5 of a top-k function
@@ -25,6 +26,8 @@ ARGUMENTS = {
     "num_classes": K, "target_class_ids": [0, 1], "q": 0.5,
 }  # fmt: skip
 REFUSED = {"CTC", "ctc", "Circle", "circle", "Mean", "Sum"}
+ONE_OF_EACH_KIND = {"MeanSquaredError", "binary_crossentropy", "SparseCategoricalCrossentropy"}
+ONE_OF_EACH_KIND |= {"Dice", "Precision", "PearsonCorrelation", "CTC", "Sum"}
 NOT_WRAPPABLE = {"Loss", "Metric", "MeanMetricWrapper", "get", "serialize", "deserialize"}
 
 
@@ -65,7 +68,7 @@ def round_trip(wrapper):
     return keras.saving.deserialize_keras_object(json.loads(stored))
 
 
-@pytest.mark.parametrize("name", exported(keras.losses))
+@pytest.mark.parametrize("name", cases(exported(keras.losses), quick=ONE_OF_EACH_KIND))
 def test_every_keras_loss_is_right_or_refused(name):
     loss = made(keras.losses, name)
     if name in REFUSED:
@@ -104,7 +107,9 @@ def over_batches(metric, labels, scores, weights):
 
 
 @pytest.mark.filterwarnings("ignore:You are passing weight")
-@pytest.mark.parametrize("name", sorted(set(exported(keras.metrics)) - {"R2Score"}))
+@pytest.mark.parametrize(
+    "name", cases([n for n in exported(keras.metrics) if n != "R2Score"], quick=ONE_OF_EACH_KIND)
+)
 def test_every_keras_metric_is_right_or_refused(name):
     if name in REFUSED:
         with pytest.raises(ValueError, match="cannot wrap"):
@@ -120,11 +125,14 @@ def test_every_keras_metric_is_right_or_refused(name):
         assert_close([over_batches(wrapper, labels, scores, weights)], [peer.result()])
 
 
+@pytest.mark.stack
 @pytest.mark.parametrize(
     ("make", "make_for_one", "combine"),
     [
         (keras.metrics.R2Score, keras.metrics.R2Score, np.mean),
-        (lambda: keras.metrics.AUC(multi_label=True), keras.metrics.AUC, np.mean),
+        in_full(
+            lambda: keras.metrics.AUC(multi_label=True), keras.metrics.AUC, np.mean, on=["jax"]
+        ),
         (lambda: keras.metrics.Recall(class_id=1), keras.metrics.Recall, lambda x: x[1]),
         (lambda: keras.metrics.F1Score(threshold=0.3),) * 2 + (np.ravel,),
     ],
@@ -138,6 +146,36 @@ def test_metrics_that_keep_columns_apart(make, make_for_one, combine):
         metrics.IgnoreMissing(make()), np.where(GAPS, nan, ONE_HOT), SCORES, WEIGHTS
     )
     assert_close([result], [combine(columns)])
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("average", [None, "micro", "macro", "weighted"])
+def test_f_scores_take_a_weight_for_each_entry(average):
+    weights = np.outer(WEIGHTS, np.arange(1, K + 1)) * ~GAPS
+    axis, chosen = (None if average == "micro" else 0), SCORES > 0.2
+    hits, wanted, offered = ((x * weights).sum(axis) for x in (chosen * ONE_HOT, ONE_HOT, chosen))
+    scores = 5 * hits / np.maximum(4 * wanted + offered, 1e-9)
+    expected = np.average(scores, weights=wanted if average == "weighted" else None)
+    metric = metrics.IgnoreMissing(keras.metrics.FBetaScore(average, 2.0, 0.2))
+    result = over_batches(metric, np.where(GAPS, nan, ONE_HOT), SCORES, weights)
+    assert_close([result], [expected if average else scores])
+
+
+@pytest.mark.stack
+def test_adjusted_r2_counts_the_samples_that_have_a_label():
+    labels = np.where(GAPS, nan, ONE_HOT)[:, :3]
+    errors = np.nanmean((labels - SCORES[:, :3]) ** 2, 0) / np.nanvar(labels, 0)
+    samples = np.isfinite(labels).any(1).sum()
+    metric = metrics.IgnoreMissing(keras.metrics.R2Score(num_regressors=2))
+    expected = 1 - errors.mean() * (samples - 1) / (samples - 2 - 1)
+    assert_close([over_batches(metric, labels, SCORES[:, :3], None)], [expected])
+
+
+@pytest.mark.stack
+def test_a_metric_along_another_axis():
+    metric, cosine = keras.metrics.CosineSimilarity(axis=0), keras.metrics.CosineSimilarity()
+    result = metrics.IgnoreMissing(metric)(np.where(GAPS, nan, ONE_HOT).T, SCORES.T)
+    assert_close([result], [cosine(ONE_HOT[WHOLE], SCORES[WHOLE])])
 
 
 def test_metrics_that_compare_a_sample_s_scores_ignore_the_whole_sample():
@@ -261,6 +299,7 @@ def test_a_loss_that_reduces_the_batch_is_refused(granularity):
 
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", [True, False] if BACKEND == "tensorflow" else [True])
+@pytest.mark.full("tensorflow", "torch")
 def test_several_outputs_train_compiled_and_reload(jit_compile, tmp_path):
     x = keras.Input((K,))
     outputs = {

@@ -8,6 +8,7 @@ import pytest
 
 from support.arrays import BACKEND
 
+pytestmark = pytest.mark.full
 PROGRAM = """
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec

@@ -7,7 +7,7 @@ import keras
 import pytest
 
 from support.arrays import assert_close, assert_identical, snapshot
-from support.catalogue import wrap
+from support.catalogue import in_full, wrap
 from support.models import batch_norm_model, data, fit, small_model
 from talweg.callbacks import AdvanceEpoch, KeepCheckpoints, UseAverages
 from talweg.callbacks.direction import mode_of
@@ -28,7 +28,7 @@ def at_batch(number, action):
     )
 
 
-@pytest.mark.parametrize(("background", "order"), [(False, 1), (True, -1)])
+@pytest.mark.parametrize(("background", "order"), [in_full(False, 1), (True, -1)])
 def test_resuming_equals_an_unbroken_run_and_the_best_earns_its_score(background, order, tmp_path):
     def train(folder, epochs):
         schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
@@ -53,6 +53,8 @@ def test_resuming_equals_an_unbroken_run_and_the_best_earns_its_score(background
     assert_close([best.evaluate(*VALIDATION, batch_size=4, verbose=0)], [saver.best()[0].score])
 
 
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:In loss categorical")  # from arguments that do not fit
 def test_the_direction_of_every_keras_metric_is_right_or_refused():
     known = 0
     for cls in vars(keras.metrics).values():

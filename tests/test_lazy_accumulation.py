@@ -5,6 +5,7 @@ import pytest
 
 import talweg
 from support.arrays import (
+    BACKEND,
     assert_close,
     assert_identical,
     compiled_apply,
@@ -36,7 +37,7 @@ STREAMS = {
 }
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [True])
 @pytest.mark.parametrize("stream", STREAMS.values(), ids=STREAMS)
 def test_three_micro_batches_equal_their_mean(stream, xla):
     def new(**options):

@@ -97,6 +97,7 @@ def test_a_resumed_run_equals_an_unbroken_one(save_format, tmp_path):
     assert_identical(whole_state(resumed), whole_state(unbroken))
 
 
+@pytest.mark.full
 def test_what_is_saved_here_resumes_on_the_next_back_end(tmp_path):
     model = whole_model()
     fit(model)
@@ -201,6 +202,7 @@ def test_the_mean_and_the_greedy_soup(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_real_kills_lose_nothing():
     script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
     result = subprocess.run(

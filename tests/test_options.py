@@ -16,7 +16,7 @@ from support.arrays import (
     tensor,
     variable,
 )
-from support.catalogue import RULES, each
+from support.catalogue import RULES, each, in_full
 from support.models import fit, small_model
 from support.streams import gradients, initial_variables, run
 from talweg import Rows, TalwegWarning
@@ -28,7 +28,7 @@ def halving():
 
 
 @pytest.mark.usefixtures("quick_compiler")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, in_full(True, on=["tensorflow", "torch"])])
 def test_accumulating_three_batches_of_4_equals_one_of_12(jit_compile):
     options = {"weight_decay": 0.1, "clipnorm": 0.5, "use_ema": True, "ema_momentum": 0.5}
     small = LazyAdam(halving(), gradient_accumulation_steps=3, **options)
@@ -112,7 +112,7 @@ def test_float8_scales_are_overwritten_as_in_keras(steps):
 
 
 @pytest.mark.usefixtures("quick_compiler")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, in_full(True, on=["tensorflow", "torch"])])
 def test_inside_the_loss_scale_optimizer_of_keras(jit_compile):
     scaled = keras.optimizers.LossScaleOptimizer(LazyAdam(0.1, clipnorm=0.5))
     expected = fit(small_model(LazyAdam(0.1, clipnorm=0.5)))
@@ -146,6 +146,7 @@ def test_the_rate_may_be_an_integer_or_a_function_and_can_be_set():
 
 @pytest.mark.parametrize("value", [-1, float("nan"), float("inf"), "0.5", [0.5]])
 @each(RULES)
+@pytest.mark.once
 def test_every_hyper_parameter_is_checked(make, value):
     for name in list(inspect.signature(make.func.__init__).parameters)[1:]:
         is_pattern = value == "0.5" and name.startswith(("exclude_", "include_"))

@@ -10,6 +10,7 @@ import pytest
 import talweg
 from support.arrays import native_sparse, variable
 
+pytestmark = pytest.mark.stack
 SOURCE = Path(talweg.__file__).parent
 OPTIMIZER_HOOKS = {
     "_accumulated_gradients",
@@ -42,6 +43,10 @@ def test_keras_checkpoint_callback():
 
 def test_keras_metric_direction():
     assert keras.metrics.AUC()._direction == "up"
+
+
+def test_keras_function_arguments():
+    assert keras.metrics.CosineSimilarity(axis=0)._fn_kwargs == {"axis": 0}
 
 
 @pytest.mark.backend("tensorflow")
@@ -86,6 +91,23 @@ def test_tensorflow_xla_context(xla):
     assert bool(probe()) == xla
 
 
+@pytest.mark.backend("tensorflow")
+def test_tensorflow_determinism_and_checkpoint_hooks():
+    from tensorflow.python.framework.config import is_op_determinism_enabled
+
+    assert is_op_determinism_enabled() is False
+    assert list(variable([1.0])._serialize_to_tensors()) == ["VARIABLE_VALUE"]
+    assert callable(keras.Variable._restore_from_tensors)
+
+
+@pytest.mark.backend("torch")
+def test_torch_counts_assignments():
+    counter = variable(0.0)
+    before = counter.value._version
+    counter.assign(1.0)
+    assert counter.value._version > before
+
+
 @pytest.mark.backend("torch")
 def test_torch_unmerged_parts():
     gradient = native_sparse([1, 1], [[1.0], [2.0]], 3)
@@ -117,7 +139,7 @@ def test_torch_compiler_takes_a_graph_and_its_inputs():
 
 def test_hooks_and_frameworks_stay_in_their_places():
     hook = re.compile(
-        rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_direction|_keras_logits|_layout|_value|_flatten_layers)\b"
+        rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_direction|_keras_logits|_layout|_value|_flatten_layers|_fn_kwargs)\b"
     )
     framework = re.compile(r"^\s*(import|from) (jax|tensorflow|torch)\b", re.MULTILINE)
     for path in SOURCE.rglob("*.py"):

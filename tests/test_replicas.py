@@ -32,6 +32,7 @@ def free_ports():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.backend(name.split("_")[0])) for name in PROGRAMS]
 )
+@pytest.mark.full
 def test_two_replicas_equal_one_device(name, tmp_path):
     program = (Path(__file__).parent / "replicas" / f"{name}.py").read_text()
     (process_count, result_count), ports = PROGRAMS[name], free_ports()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from support.arrays import assert_close, assert_identical, snapshot
+from support.catalogue import cases, in_full
 from support.models import Fixed, data, fit, small_model
 from talweg.layers import SparseEmbedding
 from talweg.optimizers import LazyAdam
@@ -85,7 +86,7 @@ def test_saving_and_cloning_keep_the_class(tmp_path):
     assert type(keras.layers.deserialize(stock)) is keras.layers.Embedding
 
 
-@pytest.mark.parametrize("name", KERAS_OPTIMIZERS)
+@pytest.mark.parametrize("name", cases(KERAS_OPTIMIZERS, quick=["RMSprop"]))
 def test_trains_like_the_stock_layer_with_each_keras_optimizer(name):
     def train(layer):
         return fit(small_model(getattr(keras.optimizers, name)(clipnorm=1.0), layer), size=12)
@@ -94,7 +95,7 @@ def test_trains_like_the_stock_layer_with_each_keras_optimizer(name):
 
 
 @pytest.mark.usefixtures("quick_compiler")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, in_full(True)])
 def test_changing_to_a_keras_optimizer_after_a_lazy_one(jit_compile):
     def train(layer, jit_compile):
         model = small_model(LazyAdam(0.1), layer)

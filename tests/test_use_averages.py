@@ -6,6 +6,7 @@ import pytest
 
 import talweg
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot
+from support.catalogue import in_full
 from support.models import batch_norm_model, data, fit, small_model
 from talweg import TalwegWarning, refresh_batch_norm
 from talweg.callbacks import UseAverages
@@ -34,8 +35,8 @@ def test_validation_sees_the_averages_and_a_second_fit_goes_on():
         assert score == pytest.approx(model.evaluate(*VALIDATION, batch_size=4, verbose=0))
 
 
-@pytest.mark.parametrize("validation", [VALIDATION, None], ids=["validated", "unvalidated"])
-@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("validation", [VALIDATION, in_full(None)], ids=["validated", "not"])
+@pytest.mark.parametrize("order", [1, in_full(-1)])
 def test_with_early_stopping_and_checkpoints_in_any_order(order, validation, tmp_path):
     monitor = "loss" if validation is None else "val_loss"
     callbacks = [
@@ -86,6 +87,7 @@ def test_evaluate_swaps_for_the_call_alone():
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")
 def test_what_use_averages_cannot_do_is_said():
     with pytest.raises(ValueError, match="needs an averaging optimizer"):
         fit(small_model("adam"), callbacks=[UseAverages()])

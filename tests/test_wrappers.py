@@ -17,7 +17,7 @@ from support.arrays import (
     tensor,
     variable,
 )
-from support.catalogue import NESTED, WRAPPER_NAMES, wrap
+from support.catalogue import NESTED, WRAPPER_NAMES, in_full, wrap
 from support.models import data, fit, small_model
 from support.processes import run_python
 from support.streams import gradients, initial_variables, run
@@ -71,7 +71,7 @@ def test_what_can_be_wrapped(name):
             wrap(name, scaler(SGD()))
 
 
-@pytest.mark.parametrize("inner", [keras.optimizers.AdamW, talweg.optimizers.AdamW])
+@pytest.mark.parametrize("inner", [keras.optimizers.AdamW, in_full(talweg.optimizers.AdamW)])
 def test_the_live_weights_are_those_of_the_inner_optimizer_alone(inner):
     def train(names):
         optimizer = inner(0.1, 0.5, clipnorm=0.1, loss_scale_factor=16)
@@ -103,6 +103,7 @@ def test_each_slot_is_stored_once(tmp_path):
 
 
 @pytest.mark.usefixtures("mixed_float16")
+@pytest.mark.full
 def test_mixed_float16_trains_saves_and_resumes_in_a_new_process(tmp_path):
     def train(model):
         fit(model, size=16, callbacks=[talweg.callbacks.UseAverages()])  # ends between two syncs
@@ -161,7 +162,7 @@ def test_a_non_finite_step_changes_nothing(inner, bad):
 
 
 @pytest.mark.usefixtures("quick_compiler")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, in_full(True, on=["torch"])])
 def test_too_many_skips_stop_training_and_lose_nothing(jit_compile):
     def train(bad_batches, **arguments):
         x, y = data()

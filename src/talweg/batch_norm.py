@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from talweg.backend import Tensor, native
-from talweg.engine import keras_private
+from talweg.engine import keras_private, keras_versions
 
 
 def refresh_batch_norm(
@@ -82,7 +82,7 @@ class _Probe(keras.Model):
             if is_jax:  # `predict` takes the values out of the variables, and leaves them so
                 for variable, value in weights:
                     variable.assign(value)
-                self.state_sync()
+                keras_versions.sync_state(self)
             raise
 
     def call(self, inputs: Any) -> list[Tensor]:

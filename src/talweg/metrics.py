@@ -5,7 +5,7 @@ from typing import Any, Self
 import keras
 
 from talweg.backend import Tensor, native
-from talweg.engine import checks, keras_private
+from talweg.engine import checks, keras_private, keras_versions
 from talweg.engine.config import constructor_config, deserialized, register_as
 from talweg.missing import gaps, kinds
 from talweg.missing.kinds import Kind
@@ -92,7 +92,7 @@ class IgnoreMissing(keras.metrics.Metric):
         labels, predictions, weights = arrange(filled.labels, filled.predictions, weights)
         if sample_weight is None:
             weights = keras.ops.cast(weights, self._inner.dtype)  # IoU counts in integers
-        self._inner.update_state(labels, predictions, sample_weight=weights)
+        keras_versions.update_metric(self._inner, labels, predictions, weights)
 
     def _is_accuracy(self) -> bool:
         return isinstance(self.metric, str) and self.metric.lower() in ("accuracy", "acc")

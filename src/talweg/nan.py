@@ -106,7 +106,7 @@ def _widened(values: Sequence[Any], deciding: int) -> tuple[list[Tensor], str]:
     """The values in at least float32, and the result's dtype, which the first few decide."""
     dtype = _float_dtype(values[:deciding])
     wide = "float64" if dtype == "float64" else "float32"
-    return [native.tensor(value, wide) for value in values], dtype
+    return [native.placed(native.tensor(value, wide)) for value in values], dtype
 
 
 def _axes(axis: Any, shape: Sequence[int | None]) -> list[int]:

@@ -67,6 +67,7 @@ def test_a_mistake_is_one_message_and_status_2(command, line):
 
 @pytest.mark.once
 @pytest.mark.usefixtures("command")
+@pytest.mark.full
 def test_it_needs_no_setting_and_its_help_imports_no_keras():
     environment = {k: v for k, v in os.environ.items() if k not in ("KERAS_BACKEND", "XLA_FLAGS")}
 

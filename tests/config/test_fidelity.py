@@ -11,6 +11,7 @@ import yaml
 
 import talweg
 from support.arrays import assert_close, snapshot, tensor, to_numpy, variable
+from support.catalogue import cases
 from support.models import batch_norm_model, fit
 from support.streams import gradients, initial_variables, run
 from talweg.config import ConfigError, build_detection_optimizer, load
@@ -69,7 +70,7 @@ def one_case_of_each_kind():
     return sorted(kinds.values())
 
 
-@pytest.mark.parametrize("name", one_case_of_each_kind())
+@pytest.mark.parametrize("name", cases(one_case_of_each_kind(), quick=one_case_of_each_kind()[:2]))
 def test_it_trains_a_model_and_saves(name, tmp_path):
     factory = load(CASES[name]["config"])
     model = batch_norm_model(factory.build_optimizer())

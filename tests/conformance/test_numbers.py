@@ -1,6 +1,7 @@
 """The same numbers as Keras and as NumPy, on every path."""
 
 import inspect
+import operator
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import talweg
+from support.arguments import ARGUMENTS, other_values
 from support.arrays import (
     BACKEND,
     assert_close,
@@ -17,9 +19,10 @@ from support.arrays import (
     dense,
     snapshot,
     tensor,
+    to_numpy,
     variable,
 )
-from support.catalogue import ALL, ELEMENT_WISE, EXPORTED, RULES, each
+from support.catalogue import ALL, ELEMENT_WISE, EXPORTED, PRESETS, RULES, each, each_in_full
 from support.numpy_rules import MaskedDenseModel
 from support.streams import gradients, initial_variables, run
 
@@ -45,10 +48,34 @@ KERAS_OPTIONS = [
 ]
 
 
-def test_the_catalogue_has_every_exported_optimizer():
-    assert {name.split("-")[0] for name in ALL} >= set(EXPORTED)
+def model_of(make, weights, **options):
+    lazy = not make.func.whole_tensor_need
+    return MaskedDenseModel(make.func.__name__, make.keywords | options | {"lazy": lazy}, weights)
 
 
+@pytest.mark.once
+def test_the_catalogue_has_every_optimizer_that_keras_can_load():
+    registered = {
+        cls
+        for cls in keras.saving.get_custom_objects().values()
+        if isinstance(cls, type)
+        and issubclass(cls, keras.optimizers.Optimizer)
+        and cls.__module__.startswith(("talweg.optimizers", "talweg.wrappers"))
+        and cls.__module__ != "talweg.optimizers.legacy"  # see the tests of configs
+    }
+    assert {type(make()) for make in ALL.values()} | set(PRESETS.values()) == registered
+
+
+@pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)
+def test_a_preset_is_its_base_class_made_lazy(preset):
+    base = getattr(talweg.optimizers, preset.__name__.removeprefix("Lazy"))
+    copy = keras.optimizers.deserialize(keras.optimizers.serialize(preset(name="x")))
+    assert type(copy) is preset
+    assert copy.get_config() == base(name="x", lazy=True).get_config()
+    assert_identical(run(copy, steps=3), run(base(lazy=True), steps=3))
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("name", KERAS_NAMES)
 def test_keras_arguments_and_defaults(name):
     theirs = getattr(keras.optimizers, name)
@@ -58,14 +85,20 @@ def test_keras_arguments_and_defaults(name):
     assert positional == list(inspect.signature(theirs.__init__).parameters)[: len(positional)]
 
 
+def state_of(keras_optimizer):
+    """On torch alone, Keras's SGD keeps its momentum with the opposite sign."""
+    flipped = {id(v) for v in getattr(keras_optimizer, "momentums", ()) if BACKEND == "torch"}
+    return [to_numpy(v) * (-1 if id(v) in flipped else 1) for v in keras_optimizer.variables]
+
+
 @pytest.mark.parametrize("options", KERAS_OPTIONS, ids="+".join)
 @each(KERAS_TWINS)
 def test_dense_numbers_and_state_are_those_of_keras(make, options):
     ours = make(**options)
     theirs = getattr(keras.optimizers, make.func.__name__)(**make.keywords | options)
     assert_close(run(ours, "dense"), run(theirs, "dense"), atol=1e-5)
-    if "use_ema" not in options and BACKEND != "torch":  # there Keras's SGD flips its sign
-        assert_close(ours.stored_variables(), theirs.variables, atol=1e-5)
+    if "use_ema" not in options:
+        assert_close(ours.stored_variables(), state_of(theirs), atol=1e-5)
 
 
 # Five ids a step, so that shapes stay the same; quarters, so that repeated ids can cancel.
@@ -81,7 +114,7 @@ row_gradients = st.tuples(
 )
 def test_lazy_equals_a_masked_dense_model(make, steps, options):
     optimizer, variables = make(lazy=True, **options), initial_variables()
-    model = MaskedDenseModel(optimizer, snapshot(variables))
+    model = model_of(make, snapshot(variables), **options)
     for ids, scales in steps:
         values = np.outer(scales, [1.0, 0.0, -0.5])
         bias = np.array(scales[:3]) + 0.125
@@ -90,11 +123,20 @@ def test_lazy_equals_a_masked_dense_model(make, steps, options):
     assert_close(variables, model.weights, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_every_positional_argument_has_its_own_meaning(name):
+    arguments = other_values(name)
+    model = MaskedDenseModel(name, arguments, snapshot(initial_variables()))
+    for step in gradients("dense", steps=7):
+        model.apply(snapshot(step))
+    assert_close(run(EXPORTED[name](*arguments.values()), "dense"), model.weights, atol=1e-5)
+
+
 @pytest.mark.parametrize("lazy", [True, False])
-@each(ALL)
+@each_in_full(ALL)
 def test_sparse_equals_dense(make, lazy):
     expected = run(make(lazy=lazy, global_clipnorm=1.0), form="dense")
-    for form in ("rows", "native"):
+    for form in ["rows"] if BACKEND == "jax" else ["rows", "native"]:  # JAX has no form of its own
         assert_close(run(make(lazy=lazy, global_clipnorm=1.0), form=form), expected)
 
 
@@ -118,7 +160,9 @@ def test_a_whole_tensor_rule_refuses_lazy_with_the_reason(make):
         make.func(**make.keywords, lazy="table")
 
 
-@each(ALL)
+@pytest.mark.stack
+@pytest.mark.backend("jax", "tensorflow")  # torch's compiled kernel is in `test_fusion.py`
+@each_in_full(ALL)
 def test_compiled_equals_eager_and_is_traced_once(make):
     variables = initial_variables()
     apply = compiled_apply(make(lazy=True, clipnorm=1.0), variables)
@@ -132,6 +176,28 @@ def test_compiled_equals_eager_and_is_traced_once(make):
     assert len(distinct_counts) > 1
     assert len(apply.traces) == 1
     assert_close(variables, run(make(lazy=True, clipnorm=1.0)))
+
+
+@pytest.mark.backend("torch")
+@each_in_full(ALL)
+def test_the_update_stays_out_of_a_caller_s_torch_compile(make):
+    import torch
+
+    def record(graph, _):
+        operations.extend(node.target for node in graph.graph.nodes if node.op[:4] == "call")
+        return graph
+
+    @torch.compile(backend=record)
+    def step(gradient, one):
+        optimizer.apply(gradient, variables)
+        return one + 1
+
+    torch.compiler.reset()
+    optimizer, variables, operations = make(lazy=True), initial_variables(), []
+    for gradient in gradients(form="dense", steps=7):
+        step(gradient, torch.ones(()))
+    assert operations == [operator.add]
+    assert_identical(variables, run(make(lazy=True), form="dense"))
 
 
 @pytest.mark.parametrize(("dtype", "spacing"), [("float16", 2**-10), ("bfloat16", 2**-7)])
@@ -158,8 +224,9 @@ def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacin
 @pytest.mark.usefixtures("float64")
 @each(MODELLED)
 def test_float64_weights_keep_double_precision(make):
-    optimizer = make(lazy=True, weight_decay=0.1, global_clipnorm=1.1)
-    model = MaskedDenseModel(optimizer, snapshot(initial_variables("float64")))
+    options = {"weight_decay": 0.1, "global_clipnorm": 1.1}
+    optimizer = make(lazy=True, **options)
+    model = model_of(make, snapshot(initial_variables("float64")), **options)
     for step in gradients(form="dense", dtype="float64", steps=7):
         model.apply(snapshot(step))
     assert_close(run(optimizer, dtype="float64"), model.weights, atol=1e-12, rtol=0)

@@ -9,6 +9,7 @@ import pytest
 
 import talweg.addons as tfa
 from support.arrays import tensor, to_numpy
+from support.catalogue import cases
 from support.streams import REFERENCE, gradients, initial_variables
 from talweg import optimizers
 
@@ -84,7 +85,7 @@ def test_every_recording_has_a_family():
     assert {family for family, _ in CASES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", cases(["float32", "float64"], quick=["float32"]))
 @pytest.mark.parametrize(("family", "path"), CASES, ids=[path.stem for _, path in CASES])
 def test_recording(family, path, dtype, request):
     if dtype == "float64":

@@ -7,7 +7,7 @@ import keras
 import pytest
 
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor
-from support.catalogue import ALL, ALL_UNDER_FIT, each
+from support.catalogue import ALL, ALL_UNDER_FIT, each_in_full
 from support.models import data, fit, small_model
 from support.streams import gradients, initial_variables, run
 
@@ -52,7 +52,7 @@ def custom_loop(model):
     return snapshot(variables)
 
 
-@each(ALL_UNDER_FIT)
+@each_in_full(ALL_UNDER_FIT)
 def test_every_way_to_train_gives_the_same_weights(make):
     expected = fit(small_model(make(lazy=True), keras.layers.Embedding, run_eagerly=True))
     assert_close(fit(small_model(make(lazy=True), steps_per_execution=3)), expected)
@@ -60,7 +60,7 @@ def test_every_way_to_train_gives_the_same_weights(make):
 
 
 @pytest.mark.backend("jax", "torch")  # Keras has no `stateless_apply` on TensorFlow
-@each(ALL)
+@each_in_full(ALL)
 def test_stateless_apply_equals_apply_and_changes_nothing(make):
     optimizer, variables = make(lazy=True), initial_variables()
     optimizer.build(variables)
@@ -72,7 +72,7 @@ def test_stateless_apply_equals_apply_and_changes_nothing(make):
     assert_close(weights, run(make(lazy=True)))
 
 
-@each(ALL)
+@each_in_full(ALL)
 def test_config_round_trip(make):
     def schedule():
         return keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
@@ -86,7 +86,7 @@ def test_config_round_trip(make):
     assert_identical(run(copy, steps=3), run(optimizer, steps=3))
 
 
-@each(ALL_UNDER_FIT)
+@each_in_full(ALL_UNDER_FIT)
 def test_saving_and_loading_midway_changes_nothing(make, tmp_path):
     def new_model():
         return small_model(make(lazy=True, gradient_accumulation_steps=2), run_eagerly=True)
@@ -111,7 +111,7 @@ def test_saving_and_loading_midway_changes_nothing(make, tmp_path):
     assert_identical(train(fresh, seed=2), expected)
 
 
-@each(ALL)
+@each_in_full(ALL)
 def test_pickling_keeps_the_state(make):
     optimizer = make(lazy=True)
     run(optimizer, steps=3)

@@ -55,7 +55,10 @@ def native_sparse(ids, values, row_count):
 
 
 def compiled_apply(optimizer, variables, xla=True):
-    """`apply` under the back end's compiler. Its `traces` list grows with each trace."""
+    """`apply` as `fit` runs it: under the compiler, but on torch, where it is never traced.
+
+    Its `traces` list grows with each trace.
+    """
     optimizer.build(variables)
     traces = []
     if BACKEND == "jax":
@@ -84,21 +87,9 @@ def compiled_apply(optimizer, variables, xla=True):
             stateful(gradients)
 
     else:
-        import torch
-
-        def count(graph, _):
-            traces.append(None)
-            return graph
-
-        torch.compiler.reset()
-
-        @torch.compile(backend=count)
-        def stateful(gradients, one):
-            optimizer.apply(gradients, variables)
-            return one + 1
 
         def apply(gradients):
-            stateful(gradients, torch.ones(()))
+            optimizer.apply(gradients, variables)
 
     apply.traces = traces
     return apply

@@ -47,12 +47,14 @@ class _NeverLazy(partial):
         return super().__call__(**options)
 
 
+# Each is its base class with `lazy=True`, which one test shows.
+PRESETS = {name: cls for name, cls in EXPORTED.items() if name.startswith("Lazy")}
 RULES = {
     "-".join([name, *variant]): (_NeverLazy if cls.whole_tensor_need else partial)(
         cls, learning_rate=0.0625, **variant
     )
     for name, cls in EXPORTED.items()
-    if issubclass(cls, RuleOptimizer)
+    if issubclass(cls, RuleOptimizer) and name not in PRESETS
     for variant in _VARIANTS.get(name, [{}])
 }
 ELEMENT_WISE = {name: make for name, make in RULES.items() if not make.func.whole_tensor_need}
@@ -111,5 +113,30 @@ ALL_UNDER_FIT |= WRAPPERS | {
 }
 
 
+# Between them: several slots, row-wise state, shared scalars, a survey, and a branch in the rule.
+REPRESENTATIVE = {"Adam-rowwise-cautious", "Prodigy-d0", NESTED}
+REPRESENTATIVE |= {name for name in RULES if name.startswith("SOAP")}
+
+
 def each(factories):
     return pytest.mark.parametrize("make", factories.values(), ids=factories)
+
+
+def cases(values, quick):
+    """Parameters from a dict, or from a list of names; `make test` runs only the `quick` ones."""
+    named = values if isinstance(values, dict) else {name: name for name in values}
+    assert named.keys() & set(quick), f"None of {sorted(quick)} is a case."
+    return [
+        pytest.param(value, id=name, marks=[] if name in quick else [pytest.mark.full])
+        for name, value in named.items()
+    ]
+
+
+def in_full(*values, on=()):
+    """One case that `make test` leaves out: on the back ends named, or on all."""
+    return pytest.param(*values, marks=pytest.mark.full(*on))
+
+
+def each_in_full(factories, quick=REPRESENTATIVE):
+    """`each`, for a test that is too slow for `make test` to run on more than a few."""
+    return pytest.mark.parametrize("make", cases(factories, quick))

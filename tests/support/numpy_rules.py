@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from support.arguments import defaults
+
 
 def _squared(g, rowwise):
     return np.mean(g**2, 1, keepdims=True) if rowwise and g.ndim == 2 else g**2
@@ -118,7 +120,7 @@ def rectified(h, s, w, g, lr, t, belief=False):
     u, spread = s["m"] / (1 - h.beta_1**t), np.sqrt(v / (1 - h.beta_2**t)) + h.epsilon
     top = 2 / (1 - h.beta_2) - 1
     n = top - 2 * t * h.beta_2**t / (1 - h.beta_2**t)
-    if not h.rectify:
+    if belief and not h.rectify:
         u = u / spread
     elif n >= h.sma_threshold:
         u = u / spread * np.sqrt((n - 4) * (n - 2) * top / ((top - 4) * (top - 2) * n))
@@ -190,7 +192,8 @@ def adan(h, s, w, g, lr, t):
 
 def muon_without_kernels(h, s, w, g, lr, t):
     betas = {"beta_1": h.adam_beta_1, "beta_2": h.adam_beta_2}
-    return adam(SimpleNamespace(**betas, epsilon=h.epsilon, amsgrad=0, rowwise=0), s, w, g, lr, t)
+    h_adam = SimpleNamespace(**betas, epsilon=h.epsilon, amsgrad=0, rowwise=0)
+    return adam(h_adam, s, w, g, lr * h.adam_lr_ratio, t)
 
 
 WITH_OWN_DECAY = [lamb, lars, rectified, adabelief, novograd, adan]
@@ -208,7 +211,7 @@ RULES = {
     "LAMB": lamb,
     "LARS": lars,
     "SGD": sgd,
-    "Adam": adam,
+    **dict.fromkeys(["Adam", "AdamW", "AdamWeightDecay", "EpochAdam", "EpochAdamW"], adam),
     "Adagrad": adagrad,
     "RMSprop": rmsprop,
     "AMSGrad": amsgrad,
@@ -219,13 +222,21 @@ RULES = {
 }
 
 
-class MaskedDenseModel:
-    """Takes a dense step everywhere, then restores the untouched rows of the first weight."""
+OPTIONS = ["lazy", "cautious", "rowwise", "weight_decay", "loss_scale_factor"]
+OPTIONS += ["clipvalue", "clipnorm", "global_clipnorm"]
 
-    def __init__(self, optimizer, weights):
-        self.h = optimizer
-        self.rule = next(RULES[c.__name__] for c in type(optimizer).__mro__ if c.__name__ in RULES)
-        self.rate = float(optimizer.learning_rate.numpy())
+
+class MaskedDenseModel:
+    """Takes a dense step everywhere, then restores the untouched rows of the first weight.
+
+    It is given a class's name and arguments, and never sees the optimizer under test.
+    """
+
+    def __init__(self, name, arguments, weights):
+        given = dict.fromkeys(OPTIONS) | defaults(name) | arguments
+        given["weight_decay"] = given["weight_decay"] or given.get("weight_decay_rate", 0)
+        self.h, self.rule = SimpleNamespace(**given), RULES[name]
+        self.rate = given.get("learning_rate", 1.0)
         self.weights = [np.array(w, "float64") for w in weights]
         self.slots = [defaultdict(float) for _ in weights]
         self.t = 0

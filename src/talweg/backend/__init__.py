@@ -3,6 +3,8 @@
 `native` is the active back end; `protocol.Backend` says what it offers.
 """
 
+from typing import cast
+
 import keras
 
 from talweg.backend.protocol import Backend, Tensor, Variable
@@ -21,9 +23,8 @@ elif keras.backend.backend() == "torch":
 
     native = _torch
 else:
-    raise ImportError(
-        "talweg runs on the Keras back ends 'tensorflow', 'jax' and 'torch'. "
-        f"Received: KERAS_BACKEND={keras.backend.backend()!r}"
-    )
+    from talweg.backend import inference as _inference
+
+    native = cast(Backend, _inference)
 
 __all__ = ["Tensor", "Variable", "native"]

@@ -48,7 +48,7 @@ Runner: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 
 
 class Backend(Protocol):
-    """Implemented by the modules `jax`, `tensorflow` and `torch`."""
+    """Implemented by the modules `jax`, `tensorflow` and `torch`; in part by `inference`."""
 
     # The framework's own arithmetic. On torch, `keras.ops` would round float64 to float32,
     # and costs more a call than the operation on a small tensor.
@@ -65,6 +65,7 @@ class Backend(Protocol):
     tanh: Callable[[Tensor], Tensor]
     argsort: Callable[[Tensor], Tensor]
     einsum: Callable[..., Tensor]
+    precise_einsum: Callable[..., Tensor]  # in float32 also where a device's default is coarser
     eigh: Callable[[Tensor], tuple[Tensor, Tensor]]
     qr: Callable[[Tensor], tuple[Tensor, Tensor]]
     zeros_like: Callable[[Tensor], Tensor]
@@ -73,9 +74,6 @@ class Backend(Protocol):
     maximum: Callable[[Tensor, Tensor], Tensor]
     minimum: Callable[[Tensor, Tensor], Tensor]
     where: Callable[[Tensor, Tensor, Tensor], Tensor]
-
-    DENSE_GRADIENT_CURE: str
-    """How to get a row-sparse gradient for a table on this back end."""
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         """Convert a number, array, tensor or variable, with no detour through float32."""
@@ -115,8 +113,26 @@ class Backend(Protocol):
     def nonzero_rows(self, x: Tensor) -> Tensor:
         """A vector that is true where a row holds anything but zeros."""
 
-    def concrete(self, x: Any) -> np.ndarray[Any, Any] | None:
-        """The value of `x`, or None while it is being traced."""
+    def known_values(self, arrays: Sequence[Any]) -> list[np.ndarray[Any, Any] | None]:
+        """The entries of each array of integers, or None for one that is being traced."""
+
+    def placed(self, x: Tensor, beside: Variable | None = None) -> Tensor:
+        """`x` on the device of a variable, or by default on the one that Keras computes on."""
+
+    def all_placed(self, arrays: list[Any], beside: Variable) -> list[Any]:
+        """`placed` for each that is a tensor; it is quick for those that need not move."""
+
+    def on_device_of(self, x: Tensor) -> AbstractContextManager[Any]:
+        """A scope in which `keras.ops` computes where `x` is."""
+
+    def start_counter(self, variable: Variable) -> None:
+        """Announce an integer scalar that has just been created at zero."""
+
+    def read_counter(self, variable: Variable) -> Tensor:
+        """A counter's value, in a form that can be branched on without waiting for a device."""
+
+    def write_counter(self, variable: Variable, count: Tensor) -> None:
+        """Assign, such that `read_counter` stays quick."""
 
     def host_bytes(self, x: Tensor) -> Any:
         """A buffer of the tensor's bytes, without a copy where it is on the host."""
@@ -133,8 +149,8 @@ class Backend(Protocol):
     def is_dense_like(self, gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
         """Whether this is the framework's plain tensor with that shape and dtype; it is quick."""
 
-    def has_static_shapes(self) -> bool:
-        """Whether no shape in the current step may depend on a value."""
+    def has_static_shapes(self, variable: Variable) -> bool:
+        """Whether no shape in the current step of this variable may depend on a value."""
 
     def can_fuse_now(self) -> bool:
         """Whether a `Runner` may be made or used in the current scope."""
@@ -170,11 +186,22 @@ class Backend(Protocol):
     def write_rows(self, variable: Variable, ids: Tensor, values: Tensor) -> None:
         """Overwrite the rows at merged ids, in place."""
 
+    def add_integer_rows(
+        self, add: Callable[[str], Variable], dtype: str, stand_in: str
+    ) -> Variable:
+        """Create, by `add(dtype)`, integer state that is to be written by rows.
+
+        Where that would be slow, it gets the float dtype `stand_in`, and holds the same numbers.
+        """
+
     def lookup(self, table: Variable, ids: Tensor) -> Tensor:
         """`keras.ops.take(table, ids, axis=0)`, such that the gradient can stay row-sparse."""
 
     def expect_rows(self, tables: Sequence[Variable]) -> None:
         """Announce that the gradients of the lookups just made go to a row-aware optimizer."""
+
+    def why_dense(self) -> str:
+        """Why a table's gradient may not be row-sparse on this back end, and the cure."""
 
     def table_sized_work(self, table: Variable) -> str | None:
         """What else in the step being traced costs as much as the table, and the cure."""

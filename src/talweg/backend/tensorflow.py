@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from talweg.backend import (
+    self_placing,
     tensorflow_fusion,
     tensorflow_replicas,
     tensorflow_rows,
@@ -32,7 +33,7 @@ sign = tf.sign
 sqrt = tf.sqrt
 tanh = tf.tanh
 argsort = tf.argsort
-einsum = tf.einsum
+einsum = precise_einsum = tf.einsum  # TensorFloat-32 has only a global switch
 eigh = tf.linalg.eigh
 qr = tf.linalg.qr
 zeros_like = tf.zeros_like
@@ -41,9 +42,14 @@ maximum = tf.maximum
 minimum = tf.minimum
 where = tf.where
 
+placed = self_placing.placed
+all_placed = self_placing.all_placed
+on_device_of = self_placing.on_device_of
+start_counter = self_placing.start_counter
 has_value = tensorflow_variables.has_value
-read = tensorflow_variables.read
-write = tensorflow_variables.write
+read = read_counter = tensorflow_variables.read
+write = write_counter = tensorflow_variables.write
+add_integer_rows = tensorflow_variables.add_integer_rows
 nonzero_rows = tensorflow_rows.nonzero_rows
 sparse_parts = tensorflow_rows.sparse_parts
 scaled = tensorflow_rows.scaled
@@ -55,6 +61,7 @@ read_rows = tensorflow_rows.read_rows
 write_rows = tensorflow_rows.write_rows
 lookup = tensorflow_rows.lookup
 expect_rows = tensorflow_rows.expect_rows
+why_dense = tensorflow_rows.why_dense
 table_sized_work = tensorflow_rows.table_sized_work
 can_fuse_now = tensorflow_fusion.can_fuse_now
 fuse = tensorflow_fusion.fuse
@@ -64,8 +71,6 @@ is_chief = tensorflow_replicas.is_chief
 wait_for_workers = tensorflow_replicas.wait_for_workers
 across_replicas = tensorflow_replicas.across_replicas
 in_replicas = tensorflow_replicas.in_replicas
-
-DENSE_GRADIENT_CURE = "Use the table for lookups only (no regularizer, no tied weights)."
 
 
 def tensor(value: Any, dtype: str | None = None) -> Tensor:
@@ -116,9 +121,8 @@ def expand_dims(x: Tensor, axis: int) -> Tensor:
     return tf.expand_dims(x, axis)
 
 
-def concrete(x: Any) -> np.ndarray[Any, Any] | None:
-    value = tf.get_static_value(x)
-    return None if value is None else np.asarray(value)
+def known_values(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any] | None]:
+    return [None if x is None else np.asarray(x) for x in map(tf.get_static_value, arrays)]
 
 
 def host_bytes(x: Tensor) -> Any:
@@ -129,7 +133,7 @@ def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
     return isinstance(gradient, tf.Tensor) and gradient.shape == shape and gradient.dtype == dtype
 
 
-def has_static_shapes() -> bool:
+def has_static_shapes(variable: Variable) -> bool:
     return tracing_for_xla()
 
 

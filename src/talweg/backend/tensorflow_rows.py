@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from talweg.backend.protocol import (
     KERAS_LOSS_SCALER_CURE,
@@ -68,12 +69,14 @@ def _first_place(ordered: Tensor, ids: Tensor) -> Tensor:
     """Binary search: XLA's `tf.searchsorted` compares all pairs."""
     size = tf.size(ids)
 
-    def narrow(place: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+    def narrow(turn: Tensor, place: Tensor, span: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         half = span // 2
         is_beyond = tf.gather(ordered, place + half - 1) < ids
-        return tf.where(is_beyond, place + half, place), span - half
+        return turn + 1, tf.where(is_beyond, place + half, place), span - half
 
-    return tf.while_loop(lambda _, span: span > 1, narrow, (tf.zeros_like(ids), size))[0]
+    # Unless XLA can count a loop's turns beforehand, the host waits for a GPU at each.
+    turns = tf.reduce_sum(tf.cast(size > tf.constant([2**n for n in range(31)]), tf.int32))
+    return tf.while_loop(lambda turn, *_: turn < turns, narrow, (0, tf.zeros_like(ids), size))[1]
 
 
 def touched_parts(gradient: Tensor) -> IdsAndValues | None:
@@ -110,7 +113,22 @@ def expect_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: the gradient of a gather is always `tf.IndexedSlices`."""
 
 
+def why_dense() -> str:
+    return (
+        "its gradient is dense. Use the table for lookups only (no regularizer, no tied weights)."
+    )
+
+
+def is_on_gpu(variable: Variable) -> bool:
+    return bool(tf.DeviceSpec.from_string(local_copy(variable).device).device_type == "GPU")
+
+
 def table_sized_work(table: Variable) -> str | None:
+    if is_op_determinism_enabled() and is_on_gpu(table) and not tracing_for_xla():
+        return (
+            "under op determinism, TensorFlow takes a GPU's whole table to the host to write its "
+            "rows. Compile with `jit_compile=True`, or leave out `enable_op_determinism()`."
+        )
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while graph is not None:
         for operation in graph.get_operations():

@@ -1,5 +1,6 @@
 """Reading and writing TensorFlow's variables."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -37,6 +38,30 @@ def read(variable: Variable) -> Tensor:
 def write(variable: Variable, value: Tensor) -> None:
     resource = resource_of(variable)
     resource.assign(tf.cast(value, resource.dtype), read_value=False)
+
+
+def add_integer_rows(add: Callable[[str], Variable], dtype: str, stand_in: str) -> Variable:
+    # To scatter integers on a GPU, TensorFlow takes the whole variable to the host and back.
+    variable = add(stand_in)
+    variable.__class__ = _IntegersInCheckpoints
+    return variable
+
+
+class _IntegersInCheckpoints(keras.Variable):
+    """A stand-in for integers, which `tf.train.Checkpoint` files hold, and load only as such.
+
+    A bfloat16 stands in for its own bits, and a float64 for its value.
+    """
+
+    def _serialize_to_tensors(self) -> dict[str, Tensor]:
+        if self.dtype == "bfloat16":
+            return {"VARIABLE_VALUE": tf.bitcast(read(self), tf.int16)}
+        return {"VARIABLE_VALUE": tf.cast(read(self), tf.int64)}
+
+    def _restore_from_tensors(self, restored: dict[str, Tensor]) -> Any:
+        stored = restored["VARIABLE_VALUE"]
+        self.assign(tf.bitcast(stored, tf.bfloat16) if stored.dtype == tf.int16 else stored)
+        return self.value
 
 
 def tracing_for_xla() -> bool:

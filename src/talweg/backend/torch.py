@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import keras
-import numpy as np
 import torch
 
-from talweg.backend import torch_fusion, torch_lookup, torch_replicas
-from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Function, IdsAndValues, Tensor, Variable
-from talweg.backend.scopes import current_stateless_scope
+from talweg.backend import torch_devices, torch_fusion, torch_lookup, torch_replicas, torch_rows
+from talweg.backend.protocol import Function, Tensor, Variable
 
 absolute = torch.abs
 copy = torch.clone
@@ -24,9 +23,10 @@ sign = torch.sign
 sqrt = torch.sqrt
 tanh = torch.tanh
 argsort = torch.argsort
-einsum = torch.einsum
-eigh = torch.linalg.eigh
-qr = torch.linalg.qr
+einsum = precise_einsum = torch.einsum
+eigh = torch_devices.anywhere(torch.linalg.eigh)
+qr = torch_devices.anywhere(torch.linalg.qr)
+_thin_svd = torch_devices.anywhere(partial(torch.linalg.svd, full_matrices=False))
 zeros_like = torch.zeros_like
 reshape = torch.reshape
 lerp = blend = torch.lerp
@@ -34,6 +34,26 @@ maximum = torch.clamp_min
 minimum = torch.clamp_max
 where = torch.where
 
+known_values = torch_devices.known_values
+placed = torch_devices.placed
+all_placed = torch_devices.all_placed
+on_device_of = torch_devices.on_device_of
+start_counter = torch_devices.start_counter
+read_counter = torch_devices.read_counter
+write_counter = torch_devices.write_counter
+has_static_shapes = torch_rows.has_static_shapes
+nonzero_rows = torch_rows.nonzero_rows
+sparse_parts = torch_rows.sparse_parts
+scaled = torch_rows.scaled
+traced_parts = torch_rows.traced_parts
+merge_rows = torch_rows.merge_rows
+touched_parts = torch_rows.touched_parts
+densify = torch_rows.densify
+read_rows = torch_rows.read_rows
+write_rows = torch_rows.write_rows
+add_integer_rows = torch_rows.add_integer_rows
+why_dense = torch_rows.why_dense
+table_sized_work = torch_rows.table_sized_work
 lookup = torch_lookup.lookup
 expect_rows = torch_lookup.expect_rows
 fuse = torch_fusion.fuse
@@ -42,15 +62,16 @@ share_rows = torch_replicas.share_rows
 is_chief = torch_replicas.is_chief
 wait_for_workers = torch_replicas.wait_for_workers
 
-DENSE_GRADIENT_CURE = (
-    "Use `talweg.layers.SparseEmbedding`, for lookups only (no regularizer, no tied weights). "
-    "In a loop of your own, call `optimizer.scale_loss(loss).backward()`. " + KERAS_LOSS_SCALER_CURE
-)
-
 
 def tensor(value: Any, dtype: str | None = None) -> Tensor:
     if isinstance(value, keras.Variable):
         value = value.value
+    if isinstance(value, int | float):
+        # Before 3.16, Keras would copy it over from the host, and so wait for the device.
+        default = keras.config.floatx() if isinstance(value, float) else "int32"
+        wanted = dtype or ("bool" if isinstance(value, bool) else default)
+        device = torch_devices.keras_device()
+        return torch.full((), value, dtype=getattr(torch, wanted), device=device)
     if not isinstance(value, torch.Tensor):
         return keras.ops.convert_to_tensor(value, dtype)
     if value.layout != torch.strided:
@@ -71,7 +92,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    left, values, right = _thin_svd(matrix)
     return left, values, right.T
 
 
@@ -91,18 +112,6 @@ def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) 
 
 def expand_dims(x: Tensor, axis: int) -> Tensor:
     return x.unsqueeze(axis)
-
-
-def nonzero_rows(x: Tensor) -> Tensor:
-    if x.ndim == 1:
-        return x != 0
-    # Faster than `any`, and without a temporary as large as `x`.
-    x = x.flatten(1)
-    return (x.amax(1) != 0) | (x.amin(1) != 0)
-
-
-def concrete(x: Any) -> np.ndarray[Any, Any] | None:
-    return np.asarray(x.detach().cpu() if isinstance(x, torch.Tensor) else x)
 
 
 def host_bytes(x: Tensor) -> Any:
@@ -128,77 +137,6 @@ def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
         and gradient.layout is torch.strided
         and gradient.shape == shape
     )
-
-
-def has_static_shapes() -> bool:
-    return False
-
-
-def sparse_parts(gradient: Any) -> IdsAndValues | None:
-    if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:
-        return None
-    if not gradient.is_sparse or gradient.sparse_dim() != 1:
-        gradient = gradient.to_dense().to_sparse(1)
-    # The public `indices()` and `values()` insist on merging first, in the gradient's dtype.
-    return gradient._indices()[0], gradient._values()
-
-
-def scaled(gradient: Any, factor: Tensor) -> Any:
-    return gradient * factor
-
-
-def traced_parts(gradient: Tensor) -> IdsAndValues | None:
-    return None
-
-
-def merge_rows(ids: Tensor, values: Tensor, row_count: int) -> IdsAndValues:
-    # Ids are always concrete here, so the engine has already checked their range.
-    distinct, position = _unique(ids.long())
-    sums = values.new_zeros((len(distinct), *values.shape[1:])).index_add_(0, position, values)
-    touched = nonzero_rows(sums)
-    return (distinct, sums) if touched.all() else (distinct[touched], sums[touched])
-
-
-def _unique(ids: Tensor) -> tuple[Tensor, Tensor]:
-    # NumPy's vectorized sort takes half the time of torch's.
-    unique = np.unique if ids.is_cpu else torch.unique
-    distinct, position = unique(ids, return_inverse=True)
-    return torch.as_tensor(distinct), torch.as_tensor(position)
-
-
-def touched_parts(gradient: Tensor) -> IdsAndValues | None:
-    ids = nonzero_rows(gradient).nonzero()[:, 0]
-    return ids, gradient.index_select(0, ids)
-
-
-def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
-    return values.new_zeros((row_count, *values.shape[1:])).index_copy_(0, ids, values)
-
-
-def read_rows(variable: Variable, ids: Tensor) -> Tensor:
-    return read(variable).index_select(0, ids)
-
-
-def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
-    table = read(variable)
-    ids, values = ids.long(), values.to(table.dtype)
-    if current_stateless_scope() is not None:
-        variable.assign(table.index_copy(0, ids, values))
-    elif _has_wide_rows(table) and _has_wide_rows(values):
-        # `index_copy_` moves one element at a time, so give it the widest there is.
-        table.view(torch.complex128).index_copy_(0, ids, values.view(torch.complex128))
-    else:
-        table.index_copy_(0, ids, values)
-
-
-def _has_wide_rows(x: Tensor) -> bool:
-    if not (x.is_cpu and x.ndim == 2 and len(x) > 1 and x.is_contiguous()):
-        return False
-    return bool(x.shape[1] * x.itemsize % 16 == 0 and x.data_ptr() % 16 == 0)
-
-
-def table_sized_work(table: Variable) -> str | None:
-    return None
 
 
 def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:

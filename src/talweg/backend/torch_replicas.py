@@ -69,7 +69,7 @@ def _averaged(group: Any, gradient: Tensor) -> Tensor:
         distributed.all_reduce(gradient, group=group)
         return gradient
     ids, values = gradient._indices()[0], gradient._values() / world
-    counts = [int(count) for count in _gathered(ids.new_tensor([len(ids)]), [1] * world, group)]
+    counts = _gathered(ids.new_full((1,), len(ids)), [1] * world, group).tolist()
     ids, values = (_gathered(part, counts, group) for part in (ids, values))
     return torch.sparse_coo_tensor(ids[None], values, gradient.shape, check_invariants=False)
 

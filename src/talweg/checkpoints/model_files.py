@@ -12,7 +12,7 @@ import numpy as np
 from talweg.backend import native
 from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints.manifest import Manifest, optimizer_of
-from talweg.engine import keras_private
+from talweg.engine import keras_private, keras_versions
 from talweg.engine.base import RowAwareOptimizer
 from talweg.engine.building import build_optimizer
 from talweg.wrappers.base import unwrapped
@@ -26,8 +26,7 @@ def ready(model: Any, with_optimizer: bool) -> None:
         raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
     if not model.built:
         raise ValueError(f"The model {model.name!r} is not built. Call it on a batch first.")
-    if hasattr(model, "state_sync"):
-        model.state_sync()  # JAX's `fit` keeps the values to itself within an epoch
+    keras_versions.sync_state(model)
     if with_optimizer:
         build_optimizer(model)
 

@@ -43,7 +43,7 @@ class RowLog:
 
     def reach(self, latest: Tensor, steps: int) -> Tensor:
         """How many entries the update reads. Where shapes are static, that has to be a guess."""
-        if not native.has_static_shapes():
+        if not native.has_static_shapes(self.ids):
             return native.minimum(native.read(self.count), self.capacity)
         length = keras.ops.shape(latest)[0]
         if not isinstance(length, int):
@@ -54,7 +54,8 @@ class RowLog:
     def distinct(self, reach: Tensor) -> Tensor:
         count = native.read(self.count)
         places = native.cast_like(keras.ops.arange(reach), count)
-        ids = native.where(places < count, native.read_rows(self.ids, places), self.capacity)
+        logged = native.cast_like(native.read_rows(self.ids, places), count)
+        ids = native.where(places < count, logged, self.capacity)
         return native.merge_rows(ids, native.tensor(places, "float32") + 1, self.capacity)[0]
 
 
@@ -64,9 +65,9 @@ class Accumulation:
         self.sums = dict(zip(parameters, keras_private.accumulators(optimizer), strict=True))
         self.logs = {}
         for parameter in filter(lambda parameter: parameter.is_table, parameters):
-            add = partial(optimizer.add_slot, parameter.variable, dtype="int")
-            rows = parameter.variable.shape[:1]
-            self.logs[parameter] = RowLog(add("touched", shape=rows), add("touches", shape=()))
+            ids = optimizer._add_integer_a_row(parameter.variable, "touched")
+            count = optimizer.add_slot(parameter.variable, "touches", shape=(), dtype="int")
+            self.logs[parameter] = RowLog(ids, count)
 
     def add(self, gradients: Mapping[Parameter, Gradient]) -> dict[Parameter, Tensor]:
         """Return, for the tables that were logged, how far their logs would be read."""

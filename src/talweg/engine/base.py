@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import keras
 
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import keras_private
+from talweg.engine import keras_private, rounding
 from talweg.engine.notices import Notices
-from talweg.engine.rows import Rows, TouchedRows, flatten_rows
+from talweg.engine.rows import Rows, checked
 from talweg.engine.storage import NamedState, Storage
 from talweg.engine.variables import layout_like, path_of, widest_dtype, working_dtype
 
@@ -28,6 +28,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         self._notices = Notices()
         self._storage = Storage()
         self._started = False
+        native.start_counter(keras_private.call_counter(self))
 
     def build_state(self, variables: list[Variable]) -> None:
         raise NotImplementedError
@@ -98,7 +99,27 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         )
 
     def add_counter(self, name: str) -> Variable:
-        return self.add_variable((), dtype="int", name=name)
+        counter = self.add_variable((), dtype="int", name=name)
+        native.start_counter(counter)
+        return counter
+
+    def _add_integer_a_row(self, table: Variable, name: str) -> Variable:
+        """Its dtype may be a float's; see `Backend.add_integer_rows`."""
+        return native.add_integer_rows(
+            lambda dtype: self.add_slot(table, name, shape=table.shape[:1], dtype=dtype),
+            "int",
+            stand_in="float64",
+        )
+
+    def _update_count(self) -> Tensor:
+        """`iterations` as it is now. On torch it is on the host, so branching on it is free."""
+        calls = native.read_counter(keras_private.call_counter(self))
+        steps = self.gradient_accumulation_steps
+        return calls // steps if steps else calls
+
+    def _count_call(self) -> None:
+        calls = keras_private.call_counter(self)
+        native.write_counter(calls, native.read_counter(calls) + 1)
 
     def run_if(self, condition: Tensor, action: Callable[[], None]) -> None:
         """Run an action that may write to the weights and to this optimizer's state."""
@@ -123,12 +144,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         with native.constants_in(self._widest_dtype):
             native.across_replicas(
                 lambda sums: self.apply_pairs(list(zip(sums, present, strict=True))),
-                [
-                    flatten_rows(g, v)
-                    if isinstance(g, Rows) and not isinstance(g, TouchedRows)
-                    else g
-                    for g, v in pairs
-                ],
+                checked(pairs),
             )
 
     def _variables_for(
@@ -178,7 +194,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
                 f"Received: {shapes}"
             )
         for variable, value in zip(self.variables, weights, strict=True):
-            variable.assign(value)
+            variable.assign(rounding.converted(keras.ops.convert_to_numpy(value), variable.dtype))
 
     def stored_variables(self) -> list[Variable]:
         """The variables that a file holds by position."""

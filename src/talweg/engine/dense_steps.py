@@ -49,8 +49,9 @@ class DenseSteps(Fusion):
 
         def numbers(dtype: str) -> list[Tensor]:
             step = step_in(dtype)
-            shares = [self.riders.share(step.updates, dtype)] if self.riders else []
-            return [step.learning_rate, step.number, step.updates, *step.shared.values(), *shares]
+            count = native.placed(step.updates, parameters[0].variable)
+            shares = [self.riders.share(count, dtype)] if self.riders else []
+            return [step.learning_rate, step.number, count, *step.shared.values(), *shares]
 
         def job_for(group: list[Parameter]) -> FusedJob:
             return self._job(group, list(step_in(group[0].dtype).shared), numbers(group[0].dtype))

@@ -9,7 +9,7 @@ from talweg.engine.parameter import Parameter
 
 
 def update_averages(optimizer: Any, parameters: Sequence[Parameter], updates: Tensor) -> None:
-    frequency = optimizer.ema_overwrite_frequency
+    frequency, updates = optimizer.ema_overwrite_frequency, native.placed(updates)
     for parameter, average in zip(parameters, keras_private.ema_averages(optimizer), strict=True):
         if average is None:
             continue

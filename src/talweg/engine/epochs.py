@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from talweg.backend import Variable, native
-from talweg.engine import checks, keras_private
+from talweg.engine import checks, keras_private, rule
 from talweg.engine.base import RowAwareOptimizer
 from talweg.engine.rate_scale import ScheduleView, schedule_of
 
@@ -42,16 +42,16 @@ class EpochCounting(RowAwareOptimizer):
         schedule = schedule_of(scheduled)
         if schedule is None:
             return nullcontext()
-        view = ScheduleView(lambda _: schedule(native.read(self._epochs)))
+        view = ScheduleView(lambda _: rule.scheduled(schedule, native.read_counter(self._epochs)))
         return keras_private.schedule_replaced(scheduled, view)
 
     def count_update(self, iterations_before: Any) -> None:
         """With `steps_per_epoch`, finish the epoch if the step just taken ended one."""
         if self.steps_per_epoch:
-            finished = native.tensor(self.iterations) // self.steps_per_epoch
+            finished = self._update_count() // self.steps_per_epoch
             passed = finished - iterations_before // self.steps_per_epoch
-            epochs = native.read(self._epochs)
-            native.write(self._epochs, epochs + native.cast_like(passed, epochs))
+            epochs = native.read_counter(self._epochs)
+            native.write_counter(self._epochs, epochs + native.cast_like(passed, epochs))
 
     def end_fit(self, variables: list[Variable]) -> None:
         super().end_fit(variables)

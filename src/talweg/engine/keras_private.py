@@ -80,6 +80,11 @@ def with_logits(function: Callable[[Tensor], Tensor], prediction: Tensor) -> Ten
     return result
 
 
+def function_arguments(loss_or_metric: Any) -> dict[str, Any]:
+    """What a class that wraps a function passes on to it."""
+    return dict(getattr(loss_or_metric, "_fn_kwargs", {}))
+
+
 def copy_direction(source: Any, target: Any) -> None:
     """Whether more of a metric is better, which `mode="auto"` in Keras's callbacks reads."""
     if hasattr(source, "_direction"):

@@ -26,7 +26,7 @@ from talweg.engine.options import (
 from talweg.engine.parameter import Parameter, Update
 from talweg.engine.rate_scale import RateScale, schedule_of
 from talweg.engine.rows import Gradient, TouchedRows, is_sparse, map_values, standardize
-from talweg.engine.rule import Rule, Slot, current_value
+from talweg.engine.rule import Rule, Slot, current_value, scheduled
 from talweg.engine.step import DECAY_SHARE, State, Step
 from talweg.engine.storage import NamedState
 from talweg.engine.variables import working_dtype
@@ -77,7 +77,7 @@ class RuleOptimizer(Rule):
         if schedule is None:
             return super().learning_rate
         # Keras would pass the number of micro-batches.
-        return self._rate_scale.times(schedule(self.iterations))
+        return self._rate_scale.times(scheduled(schedule, self._update_count()))
 
     @learning_rate.setter
     def learning_rate(self, value: LearningRate) -> None:
@@ -164,10 +164,17 @@ class RuleOptimizer(Rule):
 
     def _add_state(self, parameter: Parameter, name: str, slot: Slot) -> None:
         is_narrow = self.state_dtype and slot.shape is None and not slot.exact
-        initial, dtype = slot.initial, self.state_dtype if is_narrow else None
+
+        def add(dtype: str | None) -> Variable:
+            initial = slot.initial
+            if dtype == rounding.BITS:
+                initial = int(rounding.converted(initial, rounding.BITS))
+            return self.add_slot(parameter.variable, name, initial, slot.shape, dtype)
+
         if is_narrow and parameter.is_table:
-            initial, dtype = int(rounding.converted(initial, rounding.BITS)), rounding.BITS
-        parameter.slots[name] = self.add_slot(parameter.variable, name, initial, slot.shape, dtype)
+            parameter.slots[name] = native.add_integer_rows(add, rounding.BITS, self.state_dtype)
+        else:
+            parameter.slots[name] = add(self.state_dtype if is_narrow else None)
         parameter.narrow += [name] if is_narrow else []
 
     def apply_pairs(self, pairs: Pairs) -> None:
@@ -178,12 +185,12 @@ class RuleOptimizer(Rule):
             if parameter in gradients:
                 raise ValueError(f"{variable!r} has two gradients in one call; sum them first.")
             gradients[parameter] = self._received(gradient, parameter)
-        calls = keras_private.call_counter(self)
         if self.gradient_accumulation_steps:
-            self._accumulation.run(gradients, native.read(calls), self.run_if, self._update)
+            calls = native.read_counter(keras_private.call_counter(self))
+            self._accumulation.run(gradients, calls, self.run_if, self._update)
         else:
             self._update([Update.of(p, gradient) for p, gradient in gradients.items()])
-        native.write(calls, native.read(calls) + 1)
+        self._count_call()
 
     def _received(self, gradient: Any, parameter: Parameter) -> Gradient:
         variable, is_table = parameter.variable, parameter.is_table
@@ -209,7 +216,7 @@ class RuleOptimizer(Rule):
         if table.constraint is not None:
             return "its constraint runs over every row. Constrain the layer's output instead."
         if not isinstance(gradient, TouchedRows):
-            return f"its gradient is dense. {native.DENSE_GRADIENT_CURE}"
+            return native.why_dense()
         return native.table_sized_work(table)
 
     def _update(self, updates: list[Update]) -> None:
@@ -235,8 +242,8 @@ class RuleOptimizer(Rule):
                 native.write(variable, variable.constraint(variable))
 
     def _next_step(self, updates: list[Update]) -> Step:
-        dtype, count = self._widest_dtype, native.tensor(self.iterations)
-        number = native.tensor(count + 1, dtype)
+        dtype, count = self._widest_dtype, self._update_count()
+        number = native.placed(native.tensor(count + 1, dtype), keras_private.call_counter(self))
         rate = self.step_rate(native.tensor(self.learning_rate, dtype), number - 1)
         scalars = {name: native.read(variable) for name, variable in self._scalars.items()}
         step = Step(rate, number, count, dict(scalars))

@@ -40,8 +40,7 @@ class Parameter:
 
     def write_state(self, state: State, ids: Tensor | None = None) -> None:
         for name, slot in self.slots.items():
-            is_bits = name in self.narrow and self.is_table
-            value = rounding.bits_of(state[name]) if is_bits else state[name]
+            value = rounding.bits_of(state[name]) if slot.dtype == rounding.BITS else state[name]
             if ids is None:
                 native.write(slot, value)
             else:

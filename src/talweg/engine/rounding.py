@@ -15,7 +15,10 @@ from talweg.backend import Tensor, native
 _LOW = 0xFFFF  # the bits that bfloat16 drops
 
 BITS = "int16"
-"""The dtype of a table's slots. On CPUs, JAX widens a whole bfloat16 array to write one row."""
+"""The dtype of a table's slots, but on TensorFlow.
+
+On CPUs, JAX widens a whole bfloat16 array to write one row.
+"""
 
 
 def _mixed(x: Tensor) -> Tensor:
@@ -29,7 +32,7 @@ def noise(shape: tuple[int, ...], ids: Tensor | None, updates: Tensor) -> Tensor
     """Uniform 16-bit integers for a tensor, or for its rows `ids`."""
     rows = keras.ops.arange(math.prod(shape[:1]), dtype="int32") if ids is None else ids
     rows = _mixed(native.tensor(rows, "int32") + _mixed(native.tensor(updates, "int32")))
-    columns = native.tensor(_mixed(np.arange(math.prod(shape[1:]), dtype="int32")))
+    columns = _mixed(keras.ops.arange(math.prod(shape[1:]), dtype="int32"))
     return native.reshape(_mixed(rows[:, None] + columns), (-1, *shape[1:]) if shape else ())
 
 

@@ -1,6 +1,6 @@
 """Row-sparse gradients, and the one form that the engine works on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
@@ -29,7 +29,13 @@ class Rows(NamedTuple):
     values: Tensor
 
 
-class TouchedRows(Rows):
+class CheckedRows(Rows):
+    """A vector of ids with its rows, on the variable's device, which need no second check."""
+
+    __slots__ = ()
+
+
+class TouchedRows(CheckedRows):
     """Rows as `Backend.merge_rows` leaves them: each touched row once, perhaps with padding."""
 
     __slots__ = ()
@@ -39,35 +45,67 @@ Gradient: TypeAlias = Any
 """A dense tensor or `TouchedRows`, in the variable's working dtype."""
 
 
+def parts_of(gradient: Any) -> tuple[Tensor, Tensor] | None:
+    """The ids and values of a sparse gradient in any form, else None."""
+    return gradient if isinstance(gradient, Rows) else native.sparse_parts(gradient)
+
+
 def is_sparse(gradient: Any) -> bool:
-    return isinstance(gradient, Rows) or native.sparse_parts(gradient) is not None
+    return parts_of(gradient) is not None
+
+
+def checked(pairs: Sequence[tuple[Any, Variable]]) -> list[Any]:
+    """The gradients on their variables' devices, with `Rows` flattened.
+
+    An id that is known and out of range is an error. All are looked at together, as each look may
+    mean a wait for a device.
+    """
+    gradients, unchecked = [], []
+    for gradient, variable in pairs:
+        if not isinstance(gradient, CheckedRows) and (parts := parts_of(gradient)):
+            unchecked.append((parts[0], variable))
+            if isinstance(gradient, Rows):
+                gradient = _flattened(gradient, variable)
+        gradients.append(gradient)
+    known = native.known_values([ids for ids, _ in unchecked])
+    for ids, (_, variable) in zip(known, unchecked, strict=True):
+        if ids is not None and len(variable.shape):
+            _check_range(ids, variable)
+    return native.all_placed(gradients, pairs[0][1]) if pairs else []
+
+
+def _check_range(ids: np.ndarray[Any, Any], variable: Variable) -> None:
+    row_count = variable.shape[0]
+    if ids.size and (ids.min() < 0 or ids.max() >= row_count):
+        stray = ids[(ids < 0) | (ids >= row_count)][0]
+        raise ValueError(
+            f"The row ids for {path_of(variable)!r} must be in [0, {row_count}). Received: {stray}"
+        )
 
 
 def standardize(gradient: Any, variable: Variable, is_table: bool) -> Gradient:
-    """Check a gradient; give a table's as `TouchedRows` where possible, all else dense."""
+    """Of a `checked` gradient: a table's as `TouchedRows` where possible, all else dense."""
     if not isinstance(gradient, TouchedRows):
-        parts = gradient if isinstance(gradient, Rows) else native.sparse_parts(gradient)
+        parts = parts_of(gradient)
         if parts is None and is_table:
             parts = native.traced_parts(gradient)
         if parts is None or _shape_of(gradient) not in (None, tuple(variable.shape)):
             return _checked_dense(gradient, variable)
-        ids, values = flatten_rows(Rows(*parts), variable)
+        is_flat = isinstance(gradient, CheckedRows)
+        ids, values = gradient if is_flat else _flattened(Rows(*parts), variable)
         gradient = TouchedRows(*native.merge_rows(ids, values, variable.shape[0]))
     return gradient if is_table else as_dense(gradient, variable)
 
 
-def flatten_rows(rows: Rows, variable: Variable) -> Rows:
+def _flattened(rows: Rows, variable: Variable) -> CheckedRows:
     """Check that the rows fit the variable, and give them as a vector of ids and its rows."""
-    path, shape = path_of(variable), tuple(variable.shape)
+    path, shape, dtype = path_of(variable), tuple(variable.shape), working_dtype(variable)
     if not shape:
         raise ValueError(f"The gradient of {path!r} is row-sparse, but a scalar has no rows.")
-    known_ids = native.concrete(rows.indices)
-    if known_ids is not None and known_ids.size == 0 and 0 in np.shape(rows.values):
-        return Rows(
-            native.tensor(np.zeros(0, "int32")),
-            native.tensor(np.zeros((0, *shape[1:])), working_dtype(variable)),
-        )
-    ids, values = native.tensor(rows.indices), native.tensor(rows.values, working_dtype(variable))
+    ids, values = native.tensor(rows.indices), native.tensor(rows.values, dtype)
+    if 0 in tuple(ids.shape) and 0 in tuple(values.shape):  # such as `[]`, which has no dtype
+        ids, values = native.tensor(ids, "int32"), native.reshape(values, (0, *shape[1:]))
+        ids = native.reshape(ids, (0,))
     id_dtype = keras.backend.standardize_dtype(ids.dtype)
     if not _compatible(values.shape, (*ids.shape, *shape[1:])):
         raise ValueError(
@@ -76,10 +114,8 @@ def flatten_rows(rows: Rows, variable: Variable) -> Rows:
         )
     if "int" not in id_dtype:
         raise ValueError(f"The row ids for {path!r} must be integers. Received: dtype={id_dtype}")
-    if known_ids is not None and (known_ids.min() < 0 or known_ids.max() >= shape[0]):
-        stray = known_ids[(known_ids < 0) | (known_ids >= shape[0])][0]
-        raise ValueError(f"The row ids for {path!r} must be in [0, {shape[0]}). Received: {stray}")
-    return Rows(native.reshape(ids, (-1,)), native.reshape(values, (-1, *shape[1:])))
+    ids, values = native.placed(ids, variable), native.placed(values, variable)
+    return CheckedRows(native.reshape(ids, (-1,)), native.reshape(values, (-1, *shape[1:])))
 
 
 def as_dense(gradient: Gradient, variable: Variable) -> Tensor:
@@ -90,7 +126,7 @@ def as_dense(gradient: Gradient, variable: Variable) -> Tensor:
 
 def values_of(gradient: Any) -> Tensor:
     """A tensor that holds all of the non-zero entries of a gradient in any form."""
-    parts = gradient if isinstance(gradient, Rows) else native.sparse_parts(gradient)
+    parts = parts_of(gradient)
     return gradient if parts is None else parts[1]
 
 

@@ -1,5 +1,6 @@
 """What an algorithm defines. `RuleOptimizer` runs it."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import keras
@@ -94,8 +95,15 @@ class Rule(RowAwareOptimizer):
         return weight_decay * step.learning_rate
 
 
+def scheduled(schedule: Callable[[Tensor], Any], count: Tensor) -> Tensor:
+    """A schedule's value. It is worked out where the count is, which on torch is the host."""
+    with native.on_device_of(count):
+        value = schedule(count)
+    return native.placed(value)
+
+
 def current_value(setting: Any, updates: Tensor, dtype: str) -> Tensor:
     """Of a number, a schedule, or a function without arguments."""
     if isinstance(setting, keras.optimizers.schedules.LearningRateSchedule):
-        setting = setting(updates)
+        setting = scheduled(setting, updates)
     return native.tensor(setting() if callable(setting) else setting, dtype)

@@ -20,7 +20,8 @@ class Step:
     Attributes:
         learning_rate: The current rate.
         number: 1 at the first update; `t` in the papers.
-        updates: The number of updates before this one, as an integer; what schedules take.
+        updates: The number of updates before this one, as an integer; what schedules take. On
+            torch it is on the host, so that `native.choose` on it does not wait for a device.
         shared: What `RuleOptimizer.prepare` returned for this update.
         traits: What `RuleOptimizer.traits` returned for the variable at hand.
     """

@@ -28,17 +28,19 @@ _mask_reader = _MaskReader(name="mask", reduction="none", dtype="float32")
 
 def mask_of(predictions: Tensor) -> Tensor:
     """The Keras mask as 0 and 1; a scalar 1 if there is none."""
-    return (
-        _mask_reader(1.0, predictions) if keras.ops.is_tensor(predictions) else native.tensor(1.0)
-    )
+    one = native.tensor(1.0)
+    return _mask_reader(one, predictions) if keras.ops.is_tensor(predictions) else one
 
 
 def converted(labels: Any, predictions: Any, dtype: str) -> tuple[Tensor, Tensor]:
     for name, value in (("y_true", labels), ("y_pred", predictions)):
         if isinstance(value, dict):
             raise ValueError(f"Give each output its own IgnoreMissing. Received: {name}={value!r}")
-    predictions = keras_private.with_logits(lambda x: native.tensor(x, dtype), predictions)
-    return native.tensor(labels, dtype), predictions
+
+    def convert(x: Any) -> Tensor:
+        return native.placed(native.tensor(x, dtype))
+
+    return convert(labels), keras_private.with_logits(convert, predictions)
 
 
 def observed_entries(labels: Tensor, *marks: float | None) -> Tensor:
@@ -92,7 +94,7 @@ def aligned(weight: Any, like: Tensor, axis: int = -1) -> Tensor:
 
     With one axis too few, it is `axis` that is missing.
     """
-    weight, rank = native.cast_like(native.tensor(weight), like), len(like.shape)
+    weight, rank = native.cast_like(native.placed(native.tensor(weight)), like), len(like.shape)
     while len(weight.shape) > rank and weight.shape[-1] == 1:
         weight = weight[..., 0]
     if len(weight.shape) > rank:

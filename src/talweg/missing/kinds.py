@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from talweg.engine import checks
+from talweg.engine import checks, keras_versions
 
 
 class Kind(Enum):
@@ -55,7 +55,7 @@ def keras_name(wrapped: Any) -> str | None:
 def options_of(wrapped: Any) -> Mapping[str, Any]:
     """The arguments of one of Keras's own loss or metric objects."""
     is_known = keras_name(wrapped) in _KINDS and hasattr(wrapped, "get_config")
-    return wrapped.get_config() if is_known else {}
+    return keras_versions.arguments_of(wrapped) if is_known else {}
 
 
 def kind_of(wrapped: Any, granularity: str | None) -> Kind:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from talweg.backend import Tensor, native
+from talweg.backend import Tensor
 from talweg.engine.base import Pairs
 from talweg.engine.config import register
 from talweg.engine.epochs import EpochCounting
@@ -34,7 +34,7 @@ class EpochRuleOptimizer(EpochCounting, RuleOptimizer):
             self.set_learning_rate(value)
 
     def apply_pairs(self, pairs: Pairs) -> None:
-        before = native.copy(native.tensor(self.iterations))
+        before = self._update_count()
         super().apply_pairs(pairs)
         self.count_update(before)
 

@@ -22,7 +22,10 @@ _SPLIT_INTO_HEADS = re.compile(r"(^|/)(query|key|value|gate)(_dense|_proj)?/kern
 
 
 def orthogonalized(matrix: Tensor, steps: int) -> Tensor:
-    """Push every singular value towards 1, by a quintic Newton-Schulz iteration."""
+    """Push every singular value towards 1, by a quintic Newton-Schulz iteration.
+
+    The products take a device's default precision, as the iteration was designed for bfloat16.
+    """
     a, b, c = _NEWTON_SCHULZ
     is_tall = matrix.shape[0] > matrix.shape[1]
     matrix = matrix / (norm(matrix) + 1e-7)

@@ -8,6 +8,7 @@ from talweg.backend import Tensor, native
 from talweg.engine import Options, RuleOptimizer, State, Step, checks
 from talweg.engine.config import register
 from talweg.engine.options import LearningRate
+from talweg.engine.rule import scheduled
 from talweg.optimizers.moments import moving_average
 
 SignDecay = Callable[[Tensor], Tensor]
@@ -36,7 +37,9 @@ class SignOptimizer(RuleOptimizer):
         return {"momentum": 0.0}
 
     def prepare(self, scalars: State, step: Step) -> State:
-        return {"decay": 1.0 if self.sign_decay is None else self.sign_decay(step.updates)}
+        if self.sign_decay is None:
+            return {"decay": 1.0}
+        return {"decay": scheduled(self.sign_decay, step.updates)}
 
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step

@@ -27,13 +27,13 @@ def _rotated(x: Tensor, bases: Mapping[int, Tensor], back: bool = False) -> Tens
     for axis, basis in bases.items():
         whole, letter, turned = _subscripts(x, axis)
         pair = f"z{letter}" if back else f"{letter}z"
-        x = native.einsum(f"{whole},{pair}->{turned}", x, basis)
+        x = native.precise_einsum(f"{whole},{pair}->{turned}", x, basis)
     return x
 
 
 def _gram(gradient: Tensor, axis: int) -> Tensor:
     whole, letter, turned = _subscripts(gradient, axis)
-    return native.einsum(f"{whole},{turned}->{letter}z", gradient, gradient)
+    return native.precise_einsum(f"{whole},{turned}->{letter}z", gradient, gradient)
 
 
 def _eigenbases(state: State, axes: tuple[int, ...]) -> State:
@@ -49,7 +49,7 @@ def _refreshed(state: State, axes: tuple[int, ...], bound: float) -> State:
     new = dict(state)
     for axis in axes:
         basis = state[f"basis_{axis}"]
-        image = state[f"covariance_{axis}"] @ basis
+        image = native.precise_einsum("ij,jk->ik", state[f"covariance_{axis}"], basis)
         order = native.argsort(-native.total(basis * image, [0]))
         new[f"basis_{axis}"] = native.qr(native.take(image, order, 1))[0]
         new["velocity"] = native.take(new["velocity"], order, axis)

@@ -22,7 +22,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     def __call__(self, step: Any) -> Tensor:
         dtype = "float64" if keras.config.floatx() == "float64" else "float32"
         with native.constants_in(dtype):
-            return self.value(native.tensor(step, dtype))
+            return self.value(native.placed(native.tensor(step, dtype)))
 
     def get_config(self) -> dict[str, Any]:
         return constructor_config(self, stop_at=Schedule)

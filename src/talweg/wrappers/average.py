@@ -34,7 +34,7 @@ class Average:
         average = native.read(self.average)
         if self.row_clocks is None:
             return native.copy(average)
-        shares = share(native.read(self.row_clocks), now, self.dtype)
+        shares = share(native.cast_like(native.read(self.row_clocks), now), now, self.dtype)
         return native.blend(average, self.read_weight(), along_rows(shares, len(average.shape)))
 
     def swapped_value(self) -> Tensor:
@@ -43,11 +43,15 @@ class Average:
     def catch_up(self, share: Share, now: Tensor) -> None:
         if self.row_clocks is not None:
             native.write(self.average, self.value(share, now))
-            native.write(self.row_clocks, native.zeros_like(native.read(self.row_clocks)) + now)
+            self.set_clocks(now)
+
+    def set_clocks(self, now: Tensor) -> None:
+        zeros = native.zeros_like(native.read(self.row_clocks))
+        native.write(self.row_clocks, zeros + native.cast_like(now, zeros))
 
     def catch_up_rows(self, ids: Tensor, share: Share, now: Tensor) -> Tensor:
         """Fold in the rows' weights since their last change; return the ids to change them by."""
-        since = native.read_rows(self.row_clocks, ids)
+        since = native.cast_like(native.read_rows(self.row_clocks, ids), now)
         shares = along_rows(share(since, now, self.dtype), len(self.weight.shape))
         weight = native.tensor(native.read_rows(self.weight, ids), self.dtype)
         average = native.blend(native.read_rows(self.average, ids), weight, shares)

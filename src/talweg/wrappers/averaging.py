@@ -76,10 +76,8 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def _add_average(self, weight: Variable, is_lazy: bool) -> Average:
         entry = Average(weight, self.add_slot(weight, "average"), working_dtype(weight))
         if is_lazy:
-            entry.row_clocks = self.add_slot(
-                weight, "average_clocks", shape=weight.shape[:1], dtype="int"
-            )
-            native.write(entry.row_clocks, native.read(entry.row_clocks) + self._now())
+            entry.row_clocks = self._add_integer_a_row(weight, "average_clocks")
+            entry.set_clocks(self._now())
         if keras.backend.standardize_dtype(weight.dtype) != entry.dtype:
             entry.stash = self.add_variable_from_reference(weight, "stash")
         return entry
@@ -90,12 +88,12 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
             native.write(entry.average, native.copy(entry.read_weight()))
 
     def _now(self) -> Tensor:
-        return native.tensor(self.iterations)
+        return native.placed(self._update_count(), self._swapped)
 
     def apply_pairs(self, pairs: Pairs) -> None:
         pairs = self.with_table_rows(pairs)
-        swapped = native.read(self._swapped) > 0
-        if native.has_static_shapes():
+        swapped = native.read_counter(self._swapped) > 0
+        if native.has_static_shapes(self._swapped):
             swapped = native.after([values_of(gradient) for gradient, _ in pairs], swapped)
         self._swap_out(swapped)
         if lazy := self._by_rows:
@@ -123,7 +121,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
                 new = self.average_op(entry.read_weight(), native.read(entry.average), step)
                 native.write(entry.average, native.copy(new))  # it may be the weight itself
 
-        native.run_if(now != before, update, [entry.average for entry in entries])
+        native.run_if(self._update_count() != before, update, [entry.average for entry in entries])
 
     @property
     def swapped(self) -> bool:
@@ -199,7 +197,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def _swap_out(self, condition: Tensor) -> None:
         native.exchange_if(condition, map(Average.swapped_pair, self._averages))
-        native.write(self._swapped, native.zeros_like(native.read(self._swapped)))
+        native.write_counter(self._swapped, native.zeros_like(native.read_counter(self._swapped)))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -117,6 +117,11 @@ class OptimizerWrapper(RowAwareOptimizer):
     def iterations(self) -> Tensor:
         return self.inner_optimizer.iterations
 
+    def _update_count(self) -> Tensor:
+        if self._wraps_ours:
+            return self.inner_optimizer._update_count()
+        return native.copy(native.tensor(self.inner_optimizer.iterations))
+
     @property
     def variables(self) -> list[Variable]:
         return [*self.inner_optimizer.variables, *keras_private.added_variables(self)]
@@ -197,7 +202,7 @@ class OptimizerWrapper(RowAwareOptimizer):
 
     def apply_inner(self, pairs: Pairs) -> Tensor:
         """Call the inner optimizer, and return its number of real updates before the call."""
-        before = native.copy(native.tensor(self.iterations))
+        before = self._update_count()
         with self.rate_scope():
             apply_to(self.inner_optimizer, pairs)
         return before

@@ -62,7 +62,7 @@ class ClosedFormAverage(AveragedOptimizerWrapper):
             super().update_averages(entries, before)
             return
         # Without a real update the share is 0, so this needs no conditional.
-        share = cache(lambda dtype: self.share(before, self._now(), dtype))
+        share = cache(lambda dtype: self.share(native.placed(before), self._now(), dtype))
 
         def job_for(group: list[Average]) -> FusedJob:
             return FusedJob(

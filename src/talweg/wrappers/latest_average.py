@@ -42,7 +42,7 @@ class LatestAverage(AveragedOptimizerWrapper):
 
     def update_averages(self, entries: list[Average], before: Tensor) -> None:
         super().update_averages(entries, before)
-        now = self._now()
+        now = self._update_count()
         self.run_if((now != before) & (now % self.period == 0), self._take_snapshot)
 
     def _take_snapshot(self) -> None:

@@ -55,7 +55,7 @@ class Lookahead(OptimizerWrapper):
 
     def apply_pairs(self, pairs: Pairs) -> None:
         before = self.apply_inner(pairs)
-        now = native.tensor(self.iterations)
+        now = self._update_count()
         self.run_if((now != before) & (now % self.sync_period == 0), self._sync)
 
     def _sync(self) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import keras
 import numpy as np
 
 from talweg.backend import Tensor, native
@@ -12,7 +13,6 @@ from talweg.engine.config import register
 from talweg.wrappers.closed_form import ClosedFormAverage
 
 _NEVER = 2**30  # a step that no run reaches, and that int32 can still add to
-_NINE = np.arange(1, 10, dtype="float32")
 _LOG_OF_ZERO = -1e4  # finite, so that no steps times it is 0
 
 
@@ -34,7 +34,8 @@ def ema_share(since: Tensor, until: Tensor, dtype: str, decay: float, dynamic: b
         low, high = native.minimum(start, ramp), native.minimum(end, ramp)
         on_ramp = native.reshape(native.tensor(high - low, dtype), (-1, 1))
         # The product of (1 + n) / (10 + n) telescopes to nine factors (low + j) / (high + j).
-        bases = native.reshape(native.tensor(low, dtype), (-1, 1)) + native.tensor(_NINE, dtype)
+        one_to_nine = native.tensor(keras.ops.arange(1, 10, dtype="int32"), dtype)
+        bases = native.reshape(native.tensor(low, dtype), (-1, 1)) + one_to_nine
         shape = (-1,) * len(steps.shape)
         log_kept = -native.reshape(native.total(native.log1p(on_ramp / bases), [1]), shape)
         steps = steps - native.reshape(on_ramp, shape)

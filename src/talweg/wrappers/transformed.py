@@ -7,7 +7,7 @@ from talweg.backend import Variable, native
 from talweg.engine import checks
 from talweg.engine.base import Pairs
 from talweg.engine.config import register
-from talweg.engine.rows import scaled, standardize
+from talweg.engine.rows import checked, scaled, standardize
 from talweg.engine.variables import is_overwritten, working_dtype
 from talweg.wrappers.base import OptimizerWrapper
 
@@ -62,11 +62,12 @@ class Transformed(OptimizerWrapper):
                 )
         result = transformer([(standardize(g, v, id(v) in sparse), v) for g, v in pairs])
         try:
-            return [(g, v) for g, v in result if g is not None]
+            pairs = [(g, v) for g, v in result if g is not None]
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"{transformer!r} must return (gradient, variable) pairs. Received: {result!r}"
             ) from error
+        return list(zip(checked(pairs), (variable for _, variable in pairs), strict=True))
 
 
 def _times(pairs: Pairs, factor: float) -> Pairs:

@@ -82,14 +82,14 @@ class AveragedOptimizerWrapper(optimizers.AveragedOptimizerWrapper):
 
         def update() -> None:
             state = {"lr_t": self.learning_rate}
-            self._earlier_iterations = before
+            self._earlier_iterations = native.placed(before)
             try:
                 for entry in entries:
                     self.average_op(*(entry.weight, entry.average, state)[:count])
             finally:
                 self._earlier_iterations = None
 
-        self.run_if(native.tensor(self.iterations) != before, update)
+        self.run_if(self._update_count() != before, update)
 
 
 AveragedOptimizerWrapper.register(optimizers.MovingAverage)

@@ -83,7 +83,7 @@ class DecoupledWeightDecayExtension(keras_private.DecayHook, _Optimizer):
                 dtype = working_dtype(variable)
                 weight = native.tensor(native.read(variable), dtype)
                 with native.constants_in(dtype):
-                    share = current_value(self.weight_decay, self.iterations, dtype)
+                    share = current_value(self.weight_decay, native.tensor(self.iterations), dtype)
                     native.write(variable, weight - weight * share)
 
         native.across_replicas(decay, [])

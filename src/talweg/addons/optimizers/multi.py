@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import keras
 
-from talweg.backend import Tensor, Variable, native
+from talweg.backend import Tensor, Variable
 from talweg.engine import checks, keras_private
 from talweg.engine.base import Pairs, RowAwareOptimizer
 from talweg.engine.config import deserialized, register_as
@@ -127,8 +127,7 @@ class MultiOptimizer(RowAwareOptimizer):
         for part in self._parts:
             if own := [by_position[place] for place in part.positions if place in by_position]:
                 apply_to(part.optimizer, own)
-        calls = keras_private.call_counter(self)
-        native.write(calls, native.read(calls) + 1)
+        self._count_call()
 
     def end_fit(self, variables: list[Variable]) -> None:
         known = keras_private.built_variables(self)

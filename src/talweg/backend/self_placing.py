@@ -1,0 +1,22 @@
+"""The part of `protocol.Backend` that is about devices, where a framework places tensors itself."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from talweg.backend.protocol import Tensor, Variable
+
+
+def placed(x: Tensor, beside: Variable | None = None) -> Tensor:
+    return x
+
+
+def all_placed(arrays: list[Any], beside: Variable) -> list[Any]:
+    return arrays
+
+
+def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
+def start_counter(variable: Variable) -> None:
+    """Nothing to do: a branch on a counter stays within the compiled step."""
