@@ -17,6 +17,7 @@ nav:
   - config.md
   - migrating.md
   - distributed.md
+  - versions.md
   - own-rule.md
   - performance.md
   - reference.md

@@ -12,6 +12,7 @@ import talweg
 from support.arrays import assert_identical, snapshot
 from support.catalogue import in_full, wrap
 from support.fast_path import rows_seen_by_rules
+from support.inference import check_serving
 from support.models import batch_norm_model, data, fit, small_model
 from talweg.optimizers import LazyAdam
 
@@ -60,6 +61,11 @@ def test_a_save_and_resume_in_mid_epoch_is_exact(saved_by, tmp_path):
     x, y = data()
     resumed.fit(x[16:], y[16:], batch_size=4, shuffle=False, verbose=0)
     assert_identical(*(snapshot(m.weights + m.optimizer.variables) for m in (resumed, unbroken)))
+
+
+@pytest.mark.once
+def test_a_model_loads_and_predicts_on_keras_s_numpy_back_end(tmp_path):
+    check_serving("numpy", tmp_path)
 
 
 @pytest.mark.backend("jax")

@@ -13,17 +13,13 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-oldest]
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - name: Install torch's CPU build
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install "$(grep '^torch==' requirements/torch.txt)" \
-            --index-url https://download.pytorch.org/whl/cpu
-      - run: make ${{ matrix.target }}
+        target:
+          - test
+          - rest-tensorflow rest-jax rest-torch
+          - extras
+          - stack-oldest
+          - stack-colab stack-colab-torch
+          - stack-hub
+    uses: ./.github/workflows/make.yml
+    with:
+      target: ${{ matrix.target }}

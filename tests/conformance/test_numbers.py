@@ -19,7 +19,6 @@ from support.arrays import (
     dense,
     snapshot,
     tensor,
-    to_numpy,
     variable,
 )
 from support.catalogue import ALL, ELEMENT_WISE, EXPORTED, PRESETS, RULES, each, each_in_full
@@ -85,12 +84,6 @@ def test_keras_arguments_and_defaults(name):
     assert positional == list(inspect.signature(theirs.__init__).parameters)[: len(positional)]
 
 
-def state_of(keras_optimizer):
-    """On torch alone, Keras's SGD keeps its momentum with the opposite sign."""
-    flipped = {id(v) for v in getattr(keras_optimizer, "momentums", ()) if BACKEND == "torch"}
-    return [to_numpy(v) * (-1 if id(v) in flipped else 1) for v in keras_optimizer.variables]
-
-
 @pytest.mark.parametrize("options", KERAS_OPTIONS, ids="+".join)
 @each(KERAS_TWINS)
 def test_dense_numbers_and_state_are_those_of_keras(make, options):
@@ -98,7 +91,7 @@ def test_dense_numbers_and_state_are_those_of_keras(make, options):
     theirs = getattr(keras.optimizers, make.func.__name__)(**make.keywords | options)
     assert_close(run(ours, "dense"), run(theirs, "dense"), atol=1e-5)
     if "use_ema" not in options:
-        assert_close(ours.stored_variables(), state_of(theirs), atol=1e-5)
+        assert_close(ours.stored_variables(), theirs.variables, atol=1e-5)
 
 
 # Five ids a step, so that shapes stay the same; quarters, so that repeated ids can cancel.

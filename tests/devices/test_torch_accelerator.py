@@ -1,4 +1,4 @@
-"""torch off the CPU. `meta` shows what runs where; the numbers come from the same code on the CPU."""
+"""torch off the CPU. `meta` shows what runs where; the same code on the CPU gives numbers."""
 
 import keras
 import numpy as np

@@ -41,9 +41,8 @@ class Accelerator(TorchDispatchMode):
                 return torch.zeros(tensors[0].shape, dtype=keywords.get("dtype", tensors[0].dtype))
         elif kernel is aten.copy_ and is_remote and on_host:
             self.waits.append("copy")
-        elif is_remote and on_host:
-            if kernel not in TAKE_HOST_SCALARS or any(x.ndim for x in on_host):
-                raise RuntimeError(f"Expected all tensors to be on the same device: {function}")
+        elif is_remote and any(x.ndim or kernel not in TAKE_HOST_SCALARS for x in on_host):
+            raise RuntimeError(f"Expected all tensors to be on the same device: {function}")
         if is_remote and kernel in self.lacking:
             raise NotImplementedError(f"{function} is not implemented for this device.")
         if is_remote and kernel in WAITING_KERNELS:
