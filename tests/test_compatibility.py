@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import talweg  # isort: skip  (before Keras, so that it can choose an installed back end)
@@ -19,6 +20,7 @@ from support.catalogue import NESTED, PRESETS, RULES, wrap
 from support.models import batch_norm_model, fit, small_model
 from support.streams import gradients, initial_variables
 from talweg.cli import main
+from talweg.engine import keras_versions
 
 RELEASED = Path(__file__).parent / "data" / "released"
 SIGNATURES = RELEASED / "signatures.json"
@@ -144,6 +146,17 @@ def write_fixtures(folder):
         (folder / f"{name}.json").write_text(json.dumps(content) + "\n")
 
 
+def loaded_whole(path, new_model):
+    if keras_versions.VERSION >= (3, 15):
+        return keras.saving.load_model(path)
+    # Keras's own layers refuse the arguments that later versions store. All else is read.
+    model = new_model()
+    with zipfile.ZipFile(path) as archive:
+        model.compile_from_config(json.loads(archive.read("config.json"))["compile_config"])
+    model.load_weights(path)
+    return model
+
+
 each_release = pytest.mark.parametrize(
     "release", sorted(filter(Path.is_dir, RELEASED.glob("*"))), ids=lambda p: p.name
 )
@@ -160,7 +173,7 @@ def test_stored_models_load_and_train_on(release, name, tmp_path):
     resumed, filled = MODELS[name](), MODELS[name]()
     assert keeper.resume(resumed) == 1
     filled.load_weights(release / f"{name}.weights.h5")
-    loaded = keras.saving.load_model(keeper.saver.best()[0].path)
+    loaded = loaded_whole(keeper.saver.best()[0].path, MODELS[name])
     loaded.jit_compile = filled.jit_compile  # the file has JAX's True, which costs torch a minute
     for model in (resumed, filled):
         assert_close(model.weights, loaded.weights, atol=0, rtol=0)

@@ -1,6 +1,7 @@
 """Where the fast path is taken, where it is not, and that both give the same numbers."""
 
 import re
+import warnings
 
 import keras
 import numpy as np
@@ -100,9 +101,9 @@ def test_options_that_keep_the_fast_path(options):
 @pytest.mark.parametrize("jit_compile", [True] if BACKEND == "jax" else [False, in_full(True)])
 @pytest.mark.parametrize("use", [{"tied": True}, {"embeddings_regularizer": "l2"}], ids="".join)
 def test_other_uses_of_a_table_lose_no_gradient(use, jit_compile):
-    with pytest.warns(SlowPathWarning, match="gradient is dense.*tied weights") as warnings:
+    with pytest.warns(SlowPathWarning, match="gradient is dense.*tied weights") as caught:
         weights = train_twice(LazyAdam(0.1), jit_compile=jit_compile, **use)
-    assert sum(w.category is SlowPathWarning for w in warnings) == 1
+    assert sum(w.category is SlowPathWarning for w in caught) == 1
     assert_close(weights, by_dense_gradients(**use), atol=1e-5)
     # No batch looks these rows up.
     assert np.all(weights[0][32:36] != snapshot([Fixed()((36, 4))])[0][32:])
@@ -179,11 +180,13 @@ def test_xla_neither_copies_nor_widens_any_rule_s_state(make):
     assert not table_sized & {"copy", "convert"}
 
 
-@pytest.mark.backend("jax")  # the others write such rows in place
-def test_a_bfloat16_table_warns_while_xla_widens_it():
-    with pytest.warns(SlowPathWarning, match="mixed_bfloat16"):
+@pytest.mark.stack
+@pytest.mark.backend("jax", "tensorflow")
+def test_a_bfloat16_table_warns_just_where_xla_widens_it():
+    with warnings.catch_warnings(record=True, action="always") as caught:
         text = compiled_text(LazyAdam(), variable(np.zeros((LARGE, 4)), dtype="bfloat16"))
-    assert re.search(rf"f32\[{LARGE},4\]\S* convert\(", text)
+    has_warned = any("mixed_bfloat16" in str(warning.message) for warning in caught)
+    assert has_warned == bool(re.search(rf"f32\[{LARGE},4\]\S* convert\(", text))
 
 
 @pytest.mark.backend("torch")

@@ -57,6 +57,10 @@ def test_keras_logits():
 
 def test_keras_variable():
     assert variable([1.0])._value is not None
+
+
+@pytest.mark.backend("jax")  # where models are sharded on every version of Keras
+def test_keras_layout():
     assert variable([1.0])._layout is None
 
 

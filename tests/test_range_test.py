@@ -46,7 +46,8 @@ def test_everything_is_as_it_was_also_after_an_error():
 
     model, untouched = new_model(), new_model()
     history = model.history
-    assert len(find_learning_rate(model, data(), 1e-3, 0.1, 8, 4, verbose=0).losses) == 8
+    # All the data in each batch: a shuffled small one may have a loss that looks like divergence.
+    assert len(find_learning_rate(model, data(), 1e-3, 0.1, 8, 24, verbose=0).losses) == 8
     with pytest.raises(Exception, match="the disk is gone"):
         find_learning_rate(model, failing(), verbose=0)
     assert model.history is history

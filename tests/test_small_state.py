@@ -16,6 +16,7 @@ from support.arrays import (
 from support.catalogue import ELEMENT_WISE, each
 from support.models import fit, small_model
 from support.streams import initial_variables, run
+from talweg.backend import native
 from talweg.optimizers import LAMB, SGD, Adagrad, Adam, RMSprop
 
 
@@ -46,6 +47,23 @@ def test_narrow_state_is_half_the_memory_and_resumes_exactly(tmp_path):
     expected = fit(model, seed=2)
     assert_identical(fit(keras.saving.load_model(tmp_path / "model.keras"), seed=2), expected)
     assert_identical(fit(resumed, seed=2), expected)
+
+
+def test_narrow_state_of_a_scalar_can_be_fingerprinted():
+    optimizer = Adam(state_dtype="bfloat16")
+    optimizer.build([variable(1.0, "temperature")])
+    assert bytes(native.host_bytes(native.read(optimizer.variables[-1]))) == bytes(2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_set_weights_converts_a_table_s_narrow_state(order):
+    source, target = [SGD(1, 0.5, lazy=True, state_dtype=d) for d in ("bfloat16", None)][::order]
+    tables = [variable([[0.0]]), variable([[0.0]])]
+    source.apply([tensor([[1.5]])], tables[:1])
+    target.build(tables[1:])
+    target.set_weights([v.numpy() for v in source.variables])
+    target.apply([tensor([[1]])], tables[1:])
+    assert_identical(tables[1:], [[[-1.75]]])
 
 
 @pytest.mark.parametrize("order", [1, -1])

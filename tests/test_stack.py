@@ -63,6 +63,20 @@ def test_a_save_and_resume_in_mid_epoch_is_exact(saved_by, tmp_path):
     assert_identical(*(snapshot(m.weights + m.optimizer.variables) for m in (resumed, unbroken)))
 
 
+@pytest.mark.backend("tensorflow")
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.parametrize("inner", [talweg.optimizers.Nadam, keras.optimizers.AdamW])
+def test_the_end_of_data_of_unknown_length_is_no_step(inner):
+    import tensorflow as tf
+
+    known, unknown = (small_model(wrap("MovingAverage", inner(0.1))) for _ in range(2))
+    batches = tf.data.Dataset.from_tensor_slices(data(8)).batch(4)
+    known.fit(batches, epochs=3, shuffle=False, verbose=0)
+    unknown.fit(batches.filter(lambda *_: True), epochs=3, shuffle=False, verbose=0)
+    assert int(unknown.optimizer.iterations) == 6
+    assert_identical(*(m.weights + m.optimizer.averages() for m in (unknown, known)))
+
+
 @pytest.mark.once
 def test_a_model_loads_and_predicts_on_keras_s_numpy_back_end(tmp_path):
     check_serving("numpy", tmp_path)

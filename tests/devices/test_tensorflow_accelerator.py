@@ -30,8 +30,9 @@ def step_of(optimizer, **arguments):
     return tf.function(lambda g: optimizer.apply([g], [table]), autograph=False, **arguments)
 
 
-def test_no_integers_are_scattered():
+def test_no_integers_are_scattered(monkeypatch):
     """On a GPU, such a scatter takes its whole variable to the host and back."""
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
     optimizer = MovingAverage(LazyAdam(state_dtype="bfloat16", gradient_accumulation_steps=2))
     graph = step_of(optimizer).get_concrete_function(some_rows()).graph.as_graph_def()
     nodes = [*graph.node, *(node for part in graph.library.function for node in part.node_def)]

@@ -100,6 +100,10 @@ def why_dense() -> str:
 
 
 def table_sized_work(table: Variable) -> str | None:
-    if table.dtype == "bfloat16" and jax.default_backend() == "cpu":
-        return "on CPUs, JAX widens a whole bfloat16 table to write one row. Use `mixed_bfloat16`."
+    is_widened = jax_versions.WIDENS_BFLOAT16_ON_CPU and jax.default_backend() == "cpu"
+    if table.dtype == "bfloat16" and is_widened:
+        return (
+            "on CPUs, JAX before 0.11.2 widens a whole bfloat16 table to write one row. "
+            "Use `mixed_bfloat16`."
+        )
     return None

@@ -11,6 +11,9 @@ from talweg.backend.jax_trace import scattered_parts
 
 OLDEST_KNOWN, NEWEST_KNOWN = "0.7", "0.12"
 
+WIDENS_BFLOAT16_ON_CPU = jax.__version_info__ < (0, 11, 2)
+"""Whether XLA converts a whole bfloat16 table to float32, and back, to write one row."""
+
 
 def with_float64() -> AbstractContextManager[Any]:
     module = jax if jax.__version_info__ >= (0, 8) else jax.experimental

@@ -126,7 +126,7 @@ def known_values(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any] | None]:
 
 
 def host_bytes(x: Tensor) -> Any:
-    return np.asarray(x).ravel().view("uint8")
+    return np.asarray(tf.reshape(x, [-1])).view("uint8")  # a bfloat16 scalar would not convert
 
 
 def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:

@@ -31,15 +31,31 @@ def wait_for_workers(model: Any) -> None:
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
-        action(gradients)
+        _once_computed(action, gradients)
         return
 
     def run_once(strategy: Any, per_replica: list[Any]) -> None:
-        action([_summed(strategy, gradient) for gradient in per_replica])
+        _once_computed(action, [_summed(strategy, gradient) for gradient in per_replica])
 
     slices = [tf.IndexedSlices(g[1], g[0]) if isinstance(g, tuple) else g for g in gradients]
     parts = [(g.indices, g.values, g.dense_shape) if sparse_parts(g) else g for g in slices]
     tf.distribute.get_replica_context().merge_call(run_once, args=(parts,))
+
+
+def _once_computed(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    """In a graph, a write that needs no gradient, such as the clock's, would not wait for one.
+
+    It would then happen also in a step that fails. Before Keras 3.16, every epoch on data of
+    unknown length ends in such a step.
+    """
+    if tf.executing_eagerly():
+        action(gradients)
+        return
+    tensors = [
+        x for x in tf.nest.flatten(gradients, expand_composites=True) if tf.is_symbolic_tensor(x)
+    ]
+    with tf.control_dependencies([tf.group(tensors)]):
+        action(gradients)
 
 
 def _summed(strategy: Any, gradient: Any) -> Any:

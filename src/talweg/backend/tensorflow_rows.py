@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from talweg.backend import tensorflow_versions
 from talweg.backend.protocol import (
     KERAS_LOSS_SCALER_CURE,
     IdsAndValues,
@@ -14,6 +15,7 @@ from talweg.backend.protocol import (
     Variable,
 )
 from talweg.backend.tensorflow_variables import (
+    is_on_gpu,
     local_copy,
     resource_of,
     tracing_for_xla,
@@ -119,15 +121,17 @@ def why_dense() -> str:
     )
 
 
-def is_on_gpu(variable: Variable) -> bool:
-    return bool(tf.DeviceSpec.from_string(local_copy(variable).device).device_type == "GPU")
-
-
 def table_sized_work(table: Variable) -> str | None:
     if is_op_determinism_enabled() and is_on_gpu(table) and not tracing_for_xla():
         return (
             "under op determinism, TensorFlow takes a GPU's whole table to the host to write its "
             "rows. Compile with `jit_compile=True`, or leave out `enable_op_determinism()`."
+        )
+    is_widened = tensorflow_versions.WIDENS_BFLOAT16_ON_CPU and tracing_for_xla()
+    if table.dtype == "bfloat16" and is_widened and not is_on_gpu(table):
+        return (
+            "on CPUs, the XLA of TensorFlow before 2.22 widens a whole bfloat16 table to write one "
+            "row. Use `mixed_bfloat16`."
         )
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while graph is not None:

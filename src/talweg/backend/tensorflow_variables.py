@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from talweg.backend import tensorflow_versions
 from talweg.backend.protocol import (
     Tensor,
     Variable,
@@ -27,6 +28,10 @@ def local_copy(variable: Variable) -> Any:
     return next((copy for copy in copies if copy.handle is resource.handle), resource)
 
 
+def is_on_gpu(variable: Variable) -> bool:
+    return bool(tf.DeviceSpec.from_string(local_copy(variable).device).device_type == "GPU")
+
+
 def has_value(variable: Variable) -> bool:
     return not tf.executing_eagerly() or bool(resource_of(variable).is_initialized())
 
@@ -41,6 +46,9 @@ def write(variable: Variable, value: Tensor) -> None:
 
 
 def add_integer_rows(add: Callable[[str], Variable], dtype: str, stand_in: str) -> Variable:
+    is_widened = stand_in == "bfloat16" and tensorflow_versions.WIDENS_BFLOAT16_ON_CPU
+    if is_widened and not tf.config.get_visible_devices("GPU"):
+        return add(dtype)
     # To scatter integers on a GPU, TensorFlow takes the whole variable to the host and back.
     variable = add(stand_in)
     variable.__class__ = _IntegersInCheckpoints
