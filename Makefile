@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BACKEND ?= jax
 DEVICE ?= cpu
-JOBS ?= 2
+JOBS ?= 3
 BIN := .venv/bin
 BACKENDS := tensorflow jax torch
 STACKS := $(shell sed -n 's/^\[\(.*\)\]$$/\1/p' requirements/stacks.toml)

@@ -55,6 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--checkpoints", default="checkpoints/movielens", metavar="DIR")
+    parser.add_argument("--no-timing", action="store_true", help="stop after the training")
     arguments = parser.parse_args()
     keras.utils.set_random_seed(0)
     training, held_out = load_ratings()
@@ -80,6 +81,8 @@ def main():
     rmse = model.evaluate(*held_out, BATCH_SIZE, verbose=0, return_dict=True)["rmse"]
     baseline = np.sqrt(np.mean((held_out[1] - mean) ** 2))
     print(f"\nHeld-out RMSE: {rmse:.3f} (the global mean gives {baseline:.3f})")
+    if arguments.no_timing:
+        return
 
     lazy = milliseconds_a_step(model, training, steps=80)
     print(f"talweg LazyAdam: {lazy:7.1f} ms a step")

@@ -15,7 +15,7 @@ from support.arrays import (
     tensor,
     variable,
 )
-from support.catalogue import wrap
+from support.catalogue import in_full, wrap
 from support.models import batch_norm_model, fit, small_model
 from support.streams import gradients, initial_variables
 from talweg import Rows
@@ -76,7 +76,7 @@ def check_against_dense(optimizer, averaging, variables, form="rows"):
             assert_close(averaging.averages(), expected)
 
 
-@pytest.mark.parametrize("form", ["rows", "dense"])
+@pytest.mark.parametrize("form", ["rows", in_full("dense")])
 @pytest.mark.parametrize(("cls", "arguments"), CLOSED_FORMS.values(), ids=CLOSED_FORMS)
 def test_a_lazy_average_equals_the_dense_one(cls, arguments, form):
     optimizer = cls(LazyAdam(0.1), **arguments)
@@ -113,7 +113,7 @@ def test_lookahead_around_a_lazy_average():
     assert_close(averages(MovingAverage), averages(Dense))
 
 
-@pytest.mark.parametrize("name", ["static", "garden", "swa"])
+@pytest.mark.parametrize("name", [in_full("static"), "garden", in_full("swa")])
 def test_after_100_000_steps(name):
     """Steps that touch no row only move the clock, so the test moves it directly."""
     cls, arguments = CLOSED_FORMS[name]

@@ -16,7 +16,7 @@ from talweg.optimizers import LazyAdam
 
 LARGE = 125_000
 ROW_COST_WRAPPERS = "LossScaleOptimizer-SkipNonFinite-MovingAverage-Transformed-EpochClock"
-COMPILATIONS = [False, True] if BACKEND != "jax" else [True]
+COMPILATIONS = [True] if BACKEND == "jax" else [False, in_full(True)]
 
 
 class Spy(LazyAdam):
@@ -67,7 +67,6 @@ def by_dense_gradients(**arguments):
 
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", COMPILATIONS)
-@pytest.mark.stack
 def test_a_layer_called_twice_stays_on_the_fast_path(jit_compile):
     optimizer = Spy(0.1)
     assert_close(train_twice(optimizer, jit_compile=jit_compile), by_dense_gradients())
@@ -98,7 +97,7 @@ def test_options_that_keep_the_fast_path(options):
 
 
 @pytest.mark.usefixtures("quick_compiler")
-@pytest.mark.parametrize("jit_compile", [True] if BACKEND == "jax" else [False, in_full(True)])
+@pytest.mark.parametrize("jit_compile", COMPILATIONS)
 @pytest.mark.parametrize("use", [{"tied": True}, {"embeddings_regularizer": "l2"}], ids="".join)
 def test_other_uses_of_a_table_lose_no_gradient(use, jit_compile):
     with pytest.warns(SlowPathWarning, match="gradient is dense.*tied weights") as caught:
@@ -137,7 +136,12 @@ def test_the_loss_scale_optimizer_of_keras_warns():
 
 @pytest.mark.backend("jax")
 @pytest.mark.parametrize(
-    "names", ["", "SWA", "ExponentialMovingAverage", "LossScaleOptimizer", ROW_COST_WRAPPERS]
+    "names",
+    [
+        "",
+        *map(in_full, ["SWA", "ExponentialMovingAverage", "LossScaleOptimizer"]),
+        ROW_COST_WRAPPERS,
+    ],
 )
 @pytest.mark.stack
 def test_xla_keeps_no_table_sized_temporary(names):

@@ -14,6 +14,7 @@ from support.arrays import (
     tensor,
     variable,
 )
+from support.catalogue import cases
 from talweg.optimizers import LazyAdam, MovingAverage
 
 ROWS = 12
@@ -38,7 +39,7 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [True])
-@pytest.mark.parametrize("stream", STREAMS.values(), ids=STREAMS)
+@pytest.mark.parametrize("stream", cases(STREAMS, quick=["a short last batch"]))
 def test_three_micro_batches_equal_their_mean(stream, xla):
     def new(**options):
         return MovingAverage(LazyAdam(0.1, weight_decay=0.5, global_clipnorm=1.0, **options), 0.5)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor
-from support.catalogue import NESTED, wrap
+from support.catalogue import NESTED, in_full, wrap
 from support.models import batch_norm_model, fit, small_model
 from support.processes import run_python
 from talweg import TalwegWarning
@@ -84,7 +84,7 @@ def test_one_model_in_three_roles_is_written_once_unless_it_changes(save_optimiz
     assert_identical(keras.saving.load_model(saver.latest()[0].path).weights, trained)
 
 
-@each_format
+@pytest.mark.parametrize("save_format", ["keras", in_full("weights")])
 def test_a_resumed_run_equals_an_unbroken_one(save_format, tmp_path):
     saver, unbroken, resumed = ModelSaver(tmp_path, 0, 1, save_format), whole_model(), whole_model()
     assert saver.resume(resumed) == 0

@@ -6,6 +6,7 @@ import pytest
 from numpy import inf, nan
 
 from support.arrays import assert_close, assert_identical, gradients_of, tensor, to_numpy
+from support.catalogue import in_full
 from talweg.layers import NanLinearCombination, ReduceNanMean, ReduceNanSum
 from talweg.nan import linear_combination, reduce_nanmean, reduce_nansum
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on e
 CUBE = np.random.default_rng(0).normal(size=(3, 3, 3))
 CUBE[0, 0, 1], CUBE[2, 1, 0], CUBE[1] = inf, -inf, nan
 PRESENT = np.isfinite(CUBE)
-AXES = [None, 0, -1, (-2, -1), (1, 0), [0, 2], (), np.int64(1)]
+AXES = [0, -1, (1, 0), [0, 2], (), np.int64(1)]
 
 
 def same(actual, expected, rtol=1e-5):
@@ -22,7 +23,7 @@ def same(actual, expected, rtol=1e-5):
 
 
 @pytest.mark.parametrize("keepdims", [False, True])
-@pytest.mark.parametrize("axis", AXES, ids=str)
+@pytest.mark.parametrize("axis", [None, (-2, -1), *map(in_full, AXES)], ids=str)
 def test_values_and_gradients_for_any_axis(axis, keepdims):
     axes, gappy = tuple(axis) if isinstance(axis, list) else axis, np.where(PRESENT, CUBE, nan)
     same(reduce_nanmean(tensor(CUBE), axis, keepdims), np.nanmean(gappy, axes, keepdims=keepdims))
@@ -48,7 +49,7 @@ def test_a_linear_combination_broadcasts():
     same(result, [[5, nan, 3], [nan, nan, nan]])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", *map(in_full, ["float16", "bfloat16", "float64"])])
 def test_a_nan_from_upstream_stops_at_the_gaps(dtype, request):
     if dtype == "float64":
         request.getfixturevalue("float64")

@@ -8,6 +8,7 @@ import pytorch_optimizer
 import torch
 
 from support.arrays import assert_close, compiled_apply, snapshot, tensor, variable
+from support.catalogue import in_full
 from support.models import fit, small_model
 from talweg import optimizers
 
@@ -94,7 +95,7 @@ def test_prodigy_finds_the_scale_of_a_problem():
         assert_close([weight], [[distance] * 3], rtol=0.02)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, in_full(True)])
 def test_soap(compiled):
     expected = by_torch(
         pytorch_optimizer.SOAP,

@@ -13,7 +13,7 @@ from support.arrays import (
     tensor,
     variable,
 )
-from support.catalogue import ELEMENT_WISE, each
+from support.catalogue import ELEMENT_WISE, each_in_full
 from support.models import fit, small_model
 from support.streams import initial_variables, run
 from talweg.backend import native
@@ -24,7 +24,10 @@ def state_bytes(optimizer):
     return sum(v.numpy().nbytes for v in optimizer.variables if len(v.shape))
 
 
-@each({name: make for name, make in ELEMENT_WISE.items() if "cautious" not in name})
+@each_in_full(
+    {name: ELEMENT_WISE[name] for name in ELEMENT_WISE if "cautious" not in name},
+    ["Adam", "Adan", "COCOB"],
+)
 def test_narrow_state_follows_the_wide_on_every_path(make):
     start, wide = snapshot(initial_variables()), run(make(lazy=True), steps=4)
     narrow = run(make(lazy=True, state_dtype="bfloat16"), steps=4)

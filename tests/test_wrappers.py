@@ -83,7 +83,7 @@ def test_the_live_weights_are_those_of_the_inner_optimizer_alone(inner):
     assert_close(train("SWA-SkipNonFinite-MovingAverage"), train(""))
 
 
-@pytest.mark.parametrize("inner", [keras.optimizers.SGD, SGD])
+@pytest.mark.parametrize("inner", [in_full(keras.optimizers.SGD), SGD])
 def test_accumulation_moves_averages_and_syncs_by_real_updates(inner):
     def train(batch_size, **options):
         optimizer = wrap("SWA-Lookahead", inner(0.1, **options))
@@ -146,7 +146,7 @@ def test_our_loss_scaler_follows_that_of_keras():
     assert_close(trajectory(LossScaleOptimizer), trajectory(keras.optimizers.LossScaleOptimizer))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("bad", [np.nan, in_full(np.inf)])
 @pytest.mark.parametrize("inner", [LazyAdam, keras.optimizers.Adam])
 def test_a_non_finite_step_changes_nothing(inner, bad):
     optimizer = SkipNonFinite(wrap("MovingAverage", inner(gradient_accumulation_steps=2)))

@@ -153,7 +153,6 @@ def test_a_whole_tensor_rule_refuses_lazy_with_the_reason(make):
         make.func(**make.keywords, lazy="table")
 
 
-@pytest.mark.stack
 @pytest.mark.backend("jax", "tensorflow")  # torch's compiled kernel is in `test_fusion.py`
 @each_in_full(ALL)
 def test_compiled_equals_eager_and_is_traced_once(make):

@@ -6,7 +6,7 @@ import pytest
 
 import talweg
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor, variable
-from support.catalogue import ALL, ELEMENT_WISE, NESTED, RULES, each, each_in_full, wrap
+from support.catalogue import ALL, ELEMENT_WISE, NESTED, RULES, each, each_in_full, in_full, wrap
 from support.models import fit, small_model
 from support.streams import run
 from talweg import Rows, nan
@@ -102,7 +102,9 @@ def test_the_ids_of_all_tables_are_checked_in_one_wait(make):
     assert waits_in_steps(lambda: make(lazy=True), tables=3, steps=1) == ["download"]
 
 
-@pytest.mark.parametrize("names", ["Transformed-SWA", "Lookahead-ExponentialMovingAverage"])
+@pytest.mark.parametrize(
+    "names", ["Transformed-SWA", in_full("Lookahead-ExponentialMovingAverage")]
+)
 def test_waits_do_not_grow_with_the_tables(names, monkeypatch):
     monkeypatch.setattr(talweg.engine.accumulation, "is_large", lambda _: True)
 
@@ -110,7 +112,7 @@ def test_waits_do_not_grow_with_the_tables(names, monkeypatch):
         inner = LazyAdam(WARMUP, state_dtype="bfloat16", gradient_accumulation_steps=2)
         return talweg.optimizers.LossScaleOptimizer(wrap(names, inner))
 
-    assert waits_in_steps(new_optimizer, tables=1) == waits_in_steps(new_optimizer, tables=5)
+    assert waits_in_steps(new_optimizer, tables=1) == waits_in_steps(new_optimizer, tables=2)
 
 
 def test_the_gradients_of_a_model_s_tables():

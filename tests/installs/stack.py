@@ -49,9 +49,20 @@ def check(name, python, scratch):
             *("--part", "quick", *marked, *stack.get("tests", [])),
             KERAS_BACKEND=backend,
             OMP_NUM_THREADS="1",
+            TF_CPP_MIN_LOG_LEVEL="3",
+            XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
         )
-    first = stack["backends"][0]
-    run(python, "-c", STRICT_DEMO, DEMO, "--epochs", "1", cwd=scratch, KERAS_BACKEND=first)
+    first, brief = stack["backends"][0], ["--epochs", "1", "--no-timing"]
+    run(
+        python,
+        "-c",
+        STRICT_DEMO,
+        DEMO,
+        *brief,
+        cwd=scratch,
+        KERAS_BACKEND=first,
+        OMP_NUM_THREADS="1",
+    )
 
 
 def main():

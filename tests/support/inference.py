@@ -13,19 +13,16 @@ PROGRAM = """
 import talweg, keras, numpy as np, pytest
 from support.models import data
 assert keras.backend.backend() == "{backend}"
-model = keras.saving.load_model("model.keras", compile={compiled})
-outputs = [model.predict(data()[0], verbose=0)]
-if {compiled}:
-    with pytest.raises(NotImplementedError, match="only load and predict.*'{backend}'"):
-        model.optimizer.apply([np.ones(v.shape, "float32") for v in model.trainable_variables])
-    with model.optimizer.averaged():
-        model.predict_function = None
-        outputs.append(model.predict(data()[0], verbose=0))
+live, averaged = (keras.saving.load_model("model.keras") for _ in range(2))
+with averaged.optimizer.averaged():
+    outputs = [model.predict(data()[0], verbose=0) for model in (live, averaged)]
+with pytest.raises(NotImplementedError, match="only load and predict.*'{backend}'"):
+    live.optimizer.apply([np.ones(v.shape, "float32") for v in live.trainable_variables])
 np.save("outputs", outputs)
 """
 
 
-def check_serving(backend, folder, compiled=True):
+def check_serving(backend, folder, preamble=""):
     ids = keras.Input((3,), dtype="int32")
     vectors = talweg.layers.SparseEmbedding(40, 4, embeddings_initializer=Fixed())(ids)
     head = keras.layers.Dense(1, kernel_initializer=Fixed())
@@ -36,8 +33,7 @@ def check_serving(backend, folder, compiled=True):
     fit(model)
     model.save(folder / "model.keras")
     expected = [model(data()[0])]
-    if compiled:
-        with model.optimizer.averaged():
-            expected.append(model(data()[0]))
-    run_python(PROGRAM.format(backend=backend, compiled=compiled), folder, KERAS_BACKEND=backend)
+    with model.optimizer.averaged():
+        expected.append(model(data()[0]))
+    run_python(preamble + PROGRAM.format(backend=backend), folder, KERAS_BACKEND=backend)
     assert_close(np.load(folder / "outputs.npy"), expected, atol=1e-5)

@@ -51,7 +51,7 @@ def _refuse_to_train(*arguments: Any, **keywords: Any) -> NoReturn:
 
 
 def tensor(value: Any, dtype: str | None = None) -> Tensor:
-    converted = ops.convert_to_tensor(read(value) if isinstance(value, keras.Variable) else value)
+    converted = ops.convert_to_tensor(value)
     return converted if dtype is None else ops.cast(converted, dtype)
 
 
@@ -82,11 +82,11 @@ def has_value(variable: Variable) -> bool:
 
 
 def read(variable: Variable) -> Tensor:
-    return ops.convert_to_tensor(variable.numpy())
+    return ops.convert_to_tensor(variable)
 
 
 def write(variable: Variable, value: Tensor) -> None:
-    variable.assign(ops.convert_to_numpy(value))
+    variable.assign(ops.convert_to_numpy(value))  # OpenVINO would keep the graph that computes it
 
 
 read_counter, write_counter = read, write

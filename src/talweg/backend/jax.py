@@ -37,7 +37,7 @@ minimum = jnp.minimum
 where = jnp.where
 
 placed = self_placing.placed
-all_placed = self_placing.all_placed
+unusual_places = self_placing.unusual_places
 on_device_of = self_placing.on_device_of
 start_counter = self_placing.start_counter
 nonzero_rows = jax_rows.nonzero_rows

@@ -119,8 +119,8 @@ class Backend(Protocol):
     def placed(self, x: Tensor, beside: Variable | None = None) -> Tensor:
         """`x` on the device of a variable, or by default on the one that Keras computes on."""
 
-    def all_placed(self, arrays: list[Any], beside: Variable) -> list[Any]:
-        """`placed` for each that is a tensor; it is quick for those that need not move."""
+    def unusual_places(self, gradients: Sequence[Any], beside: Variable) -> Iterable[int]:
+        """Of those that may be other than dense tensors on the variable's device; it is quick."""
 
     def on_device_of(self, x: Tensor) -> AbstractContextManager[Any]:
         """A scope in which `keras.ops` computes where `x` is."""

@@ -1,5 +1,6 @@
 """The part of `protocol.Backend` that is about devices, where a framework places tensors itself."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,8 +11,8 @@ def placed(x: Tensor, beside: Variable | None = None) -> Tensor:
     return x
 
 
-def all_placed(arrays: list[Any], beside: Variable) -> list[Any]:
-    return arrays
+def unusual_places(gradients: Sequence[Any], beside: Variable) -> Iterable[int]:
+    return range(len(gradients))
 
 
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:

@@ -43,7 +43,7 @@ minimum = tf.minimum
 where = tf.where
 
 placed = self_placing.placed
-all_placed = self_placing.all_placed
+unusual_places = self_placing.unusual_places
 on_device_of = self_placing.on_device_of
 start_counter = self_placing.start_counter
 has_value = tensorflow_variables.has_value

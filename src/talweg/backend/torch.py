@@ -36,7 +36,7 @@ where = torch.where
 
 known_values = torch_devices.known_values
 placed = torch_devices.placed
-all_placed = torch_devices.all_placed
+unusual_places = torch_devices.unusual_places
 on_device_of = torch_devices.on_device_of
 start_counter = torch_devices.start_counter
 read_counter = torch_devices.read_counter

@@ -5,7 +5,7 @@ the host to the device. So numbers reach the device as arguments of a kernel, an
 decide what a step runs have a copy on the host.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,11 +41,12 @@ def placed(x: Tensor, beside: Variable | None = None) -> Tensor:
     return x.to(device)
 
 
-def all_placed(arrays: list[Any], beside: Variable) -> list[Any]:
-    device = beside.value.device
+def unusual_places(gradients: Sequence[Any], beside: Variable) -> Iterable[int]:
+    device, plain, dense = beside.value.device, torch.Tensor, torch.strided
     return [
-        placed(x, beside) if isinstance(x, torch.Tensor) and x.device != device else x
-        for x in arrays
+        place
+        for place, x in enumerate(gradients)
+        if type(x) is not plain or x.layout is not dense or x.device != device
     ]
 
 

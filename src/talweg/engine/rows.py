@@ -60,18 +60,22 @@ def checked(pairs: Sequence[tuple[Any, Variable]]) -> list[Any]:
     An id that is known and out of range is an error. All are looked at together, as each look may
     mean a wait for a device.
     """
-    gradients, unchecked = [], []
-    for gradient, variable in pairs:
-        if not isinstance(gradient, CheckedRows) and (parts := parts_of(gradient)):
+    if not pairs:
+        return []
+    gradients, unchecked = [gradient for gradient, _ in pairs], []
+    for place in native.unusual_places(gradients, beside=pairs[0][1]):
+        gradient, variable = pairs[place]
+        if isinstance(gradient, CheckedRows):
+            continue
+        if parts := parts_of(gradient):
             unchecked.append((parts[0], variable))
-            if isinstance(gradient, Rows):
-                gradient = _flattened(gradient, variable)
-        gradients.append(gradient)
+        receive = _flattened if isinstance(gradient, Rows) else native.placed
+        gradients[place] = receive(gradient, variable)
     known = native.known_values([ids for ids, _ in unchecked])
     for ids, (_, variable) in zip(known, unchecked, strict=True):
         if ids is not None and len(variable.shape):
             _check_range(ids, variable)
-    return native.all_placed(gradients, pairs[0][1]) if pairs else []
+    return gradients
 
 
 def _check_range(ids: np.ndarray[Any, Any], variable: Variable) -> None:
