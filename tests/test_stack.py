@@ -14,6 +14,7 @@ from support.catalogue import in_full, wrap
 from support.fast_path import rows_seen_by_rules
 from support.inference import check_serving
 from support.models import batch_norm_model, data, fit, small_model
+from talweg.config.catalogue import families
 from talweg.optimizers import LazyAdam
 
 pytestmark = pytest.mark.stack
@@ -75,6 +76,23 @@ def test_the_end_of_data_of_unknown_length_is_no_step(inner):
     unknown.fit(batches.filter(lambda *_: True), epochs=3, shuffle=False, verbose=0)
     assert int(unknown.optimizer.iterations) == 6
     assert_identical(*(m.weights + m.optimizer.averages() for m in (unknown, known)))
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "version"),
+    [
+        ("multi_optimizer", "MultiOptimizer", "3.15"),
+        ("keras_schedule_free_adamw", "ScheduleFreeAdamW", "3.14"),
+    ],
+)
+def test_a_config_s_type_that_keras_lacks_names_the_version(
+    name, cls, version, monkeypatch, request
+):
+    monkeypatch.delattr(keras.optimizers, cls, raising=False)
+    families.cache_clear()
+    request.addfinalizer(families.cache_clear)
+    with pytest.raises(talweg.config.ConfigError, match=f"needs Keras {version} or later"):
+        talweg.config.load({"optimizer": {"type": name}, "learning_rate": {"type": "constant"}})
 
 
 @pytest.mark.once

@@ -12,7 +12,7 @@ from talweg import optimizers, schedules, transforms
 from talweg.config import garden
 from talweg.config.fields import Block, Nested, model_of
 from talweg.config.kinds import Family, Kind, unnamed
-from talweg.engine import RuleOptimizer, checks
+from talweg.engine import RuleOptimizer, checks, keras_versions
 from talweg.engine.epochs import EpochCounting
 from talweg.wrappers.base import find
 
@@ -97,8 +97,13 @@ def families() -> dict[str, Family]:
         if "learning_rate" in inspect.signature(vars(cls)["__init__"]).parameters
     ]
     _add_classes(optimizer, "keras", with_rate, _optimizer_kind)
-    if hasattr(keras.optimizers, "MultiOptimizer"):
+    missing = keras_versions.missing_optimizers()
+    if "MultiOptimizer" not in missing:
         optimizer.add("multi_optimizer", Kind(MultiOptimizer, _multi), "keras_multi_optimizer")
+    for name, version in missing.items():
+        reason = f"it needs Keras {version} or later, and this is Keras {keras.version()}."
+        for prefix in ("", "keras_"):
+            optimizer.refuse(prefix + _snake_case(name), reason)
     ours = _subclasses(schedules, keras.optimizers.schedules.LearningRateSchedule)
     _add_classes(schedule, "talweg", [c for c in ours if c is not schedules.Constant], _plain_kind)
     _add_classes(transformer, "talweg", _subclasses(transforms, object), _plain_kind)

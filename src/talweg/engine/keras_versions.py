@@ -11,6 +11,12 @@ from talweg.engine import keras_private
 VERSION = tuple(int(part) for part in keras.version().split(".")[:2])
 
 
+def missing_optimizers() -> dict[str, str]:
+    """The classes that this Keras does not have yet, each with the version that it needs."""
+    first_in = {"ScheduleFreeAdamW": "3.14", "MultiOptimizer": "3.15"}
+    return {name: since for name, since in first_in.items() if not hasattr(keras.optimizers, name)}
+
+
 def sync_state(model: Any) -> None:
     """Bring the values back to the variables: within an epoch, JAX's `fit` keeps them to itself."""
     if keras.backend.backend() != "jax":
