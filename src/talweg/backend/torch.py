@@ -24,8 +24,8 @@ sqrt = torch.sqrt
 tanh = torch.tanh
 argsort = torch.argsort
 einsum = precise_einsum = torch.einsum
-eigh = torch_devices.anywhere(torch.linalg.eigh)
 qr = torch_devices.anywhere(torch.linalg.qr)
+_eigh = torch_devices.anywhere(torch.linalg.eigh)
 _thin_svd = torch_devices.anywhere(partial(torch.linalg.svd, full_matrices=False))
 zeros_like = torch.zeros_like
 reshape = torch.reshape
@@ -89,6 +89,13 @@ def bitcast(x: Tensor, dtype: str) -> Tensor:
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x.index_select(axis, indices)
+
+
+def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    # In float32 it gives NaN, or raises, for some matrices of low rank with many rows of zeros.
+    wide = (matrix.cpu() if matrix.is_mps else matrix).double()  # MPS has no float64
+    values, vectors = (part.to(matrix.dtype).to(matrix.device) for part in _eigh(wide))
+    return values, vectors
 
 
 def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
