@@ -123,6 +123,29 @@ def test_an_id_out_of_range_corrupts_no_row(stray):
     assert_identical([np.delete(snapshot(model.weights)[0], 5, 0)], [np.delete(before, 5, 0)])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rows"), [("bfloat16", 257), ("float16", 2049), ("float32", 2**24 + 1)]
+)
+def test_float_ids_must_tell_all_rows_apart(dtype, rows):
+    last = keras.ops.convert_to_tensor([rows - 1.0], dtype)
+    assert_identical([SparseEmbedding(rows, 1, "ones")(last)], [[[1]]])
+    with pytest.raises(ValueError, match=f"keras.Input.*Received: dtype={dtype}"):
+        SparseEmbedding(rows + 1, 1, "ones")(last)
+
+
+@pytest.mark.usefixtures("mixed_float16")
+def test_under_mixed_precision_a_model_needs_an_integer_input():
+    def trained(*first_layers):
+        model = keras.Sequential([*first_layers, SparseEmbedding(5000, 1, "zeros")])
+        model.compile(LazyAdam(0.1), "mse", auto_scale_loss=False)
+        model.fit(np.array([4097]), np.ones((1, 1)), verbose=0)
+        return np.flatnonzero(model.get_weights()[0]).tolist()
+
+    assert trained(keras.Input((), dtype="int32")) == [4097]
+    with pytest.raises(ValueError, match="must be integers"):
+        trained()
+
+
 def test_a_frozen_table_stays_and_predicts():
     model = small_model("sgd")
     model.get_layer("table").trainable = False
