@@ -20,6 +20,7 @@ from support.catalogue import NESTED, PRESETS, RULES, wrap
 from support.models import batch_norm_model, fit, small_model
 from support.streams import gradients, initial_variables
 from talweg.cli import main
+from talweg.config.catalogue import families
 from talweg.engine import keras_versions
 
 RELEASED = Path(__file__).parent / "data" / "released"
@@ -119,6 +120,13 @@ def stepped(optimizer, variables, steps):
     return [x.tolist() for x in snapshot(variables)]
 
 
+def class_named(name):
+    """The package and class that a config's `type` builds."""
+    block = {"optimizer": {"type": name}, "learning_rate": {"type": "constant"}}
+    cls = type(talweg.config.load(block).build_optimizer())
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
 def write_fixtures(folder):
     folder.mkdir()
     expected, rules = {}, {}
@@ -137,10 +145,12 @@ def write_fixtures(folder):
             "state": [x.tolist() for x in snapshot(optimizer.variables)],
             "later": stepped(optimizer, variables, slice(3, 5)),
         }
+    types = sorted(families()["optimizer"].kinds.keys() - {"multi_optimizer"})
     block = {"optimizer": {"type": "adamw"}, "learning_rate": {"type": "constant"}, "swa": {}}
     for name, content in [
         ("expected", expected),
         ("rules", rules),
+        ("optimizer_types", {name: class_named(name) for name in types}),
         ("config", talweg.config.load(block).to_dict()),
     ]:
         (folder / f"{name}.json").write_text(json.dumps(content) + "\n")
@@ -196,6 +206,23 @@ def test_stored_rules_and_configs_load(release):
     loaded = talweg.config.load(release / "config.json").to_dict()
     assert loaded["optimizer"]["adamw"].items() >= stored["optimizer"]["adamw"].items()
     assert loaded["swa"].items() >= stored["swa"].items()
+
+
+@pytest.mark.once
+@each_release
+def test_a_config_s_type_keeps_its_class_when_talweg_gains_a_namesake(
+    release, monkeypatch, request
+):
+    for name in ("Lion", "Ftrl"):
+        monkeypatch.setattr(
+            talweg.optimizers, name, type(name, (talweg.optimizers.SGD,), {}), False
+        )
+    monkeypatch.setattr(talweg.optimizers, "__all__", [*talweg.optimizers.__all__, "Lion", "Ftrl"])
+    families.cache_clear()
+    request.addfinalizer(families.cache_clear)
+    for name, expected in json.loads((release / "optimizer_types.json").read_text()).items():
+        assert class_named(name) == expected, name
+    assert class_named("talweg_lion").partition(".")[0] != "keras"
 
 
 @pytest.mark.stack

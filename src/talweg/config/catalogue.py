@@ -33,6 +33,16 @@ WRAPPERS = {
 }
 """The keys that add a wrapper, innermost first."""
 
+_RELEASED_AS_KERAS_CLASSES = (
+    "Adadelta",
+    "Adafactor",
+    "Adamax",
+    "Ftrl",
+    "Lion",
+    "ScheduleFreeAdamW",
+)
+"""Stored configs mean Keras's class by these names, also once talweg has one of the same name."""
+
 TRANSFORMERS = "gradient_transformers"
 BLOCK_KEYS = (*CHOICES, TRANSFORMERS, *WRAPPERS)
 
@@ -89,14 +99,16 @@ def families() -> dict[str, Family]:
     garden.add_optimizers(optimizer)
     garden.add_schedules(schedule)
     garden.add_warmups(warmup)
-    _add_classes(optimizer, "talweg", _subclasses(optimizers, RuleOptimizer), _optimizer_kind)
     stock = _subclasses(keras.optimizers, keras.optimizers.Optimizer)
     with_rate = [
         cls
         for cls in stock
         if "learning_rate" in inspect.signature(vars(cls)["__init__"]).parameters
     ]
-    _add_classes(optimizer, "keras", with_rate, _optimizer_kind)
+    first = [cls for cls in with_rate if cls.__name__ in _RELEASED_AS_KERAS_CLASSES]
+    _add_classes(optimizer, "keras", first, _optimizer_kind)
+    _add_classes(optimizer, "talweg", _subclasses(optimizers, RuleOptimizer), _optimizer_kind)
+    _add_classes(optimizer, "keras", [c for c in with_rate if c not in first], _optimizer_kind)
     missing = keras_versions.missing_optimizers()
     if "MultiOptimizer" not in missing:
         optimizer.add("multi_optimizer", Kind(MultiOptimizer, _multi), "keras_multi_optimizer")
