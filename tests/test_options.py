@@ -40,6 +40,11 @@ def test_accumulating_three_batches_of_4_equals_one_of_12(jit_compile):
     assert_close([small.iterations, small.learning_rate], [3, 0.0125])
 
 
+def test_accumulating_one_batch_is_no_accumulation():
+    single, plain = LazyAdam(0.1, gradient_accumulation_steps=1), LazyAdam(0.1)
+    assert_identical(run(single) + single.variables, run(plain) + plain.variables)
+
+
 def test_accumulation_keeps_a_gradient_that_the_last_batch_lacks():
     variables = [variable([1.0], name) for name in ("always", "early", "never")]
     optimizer = SGD(1, weight_decay=0.5, gradient_accumulation_steps=2)
@@ -171,6 +176,7 @@ def test_every_hyper_parameter_is_checked(make, value):
         (Adam, "ema_momentum", 2),
         (Adam, "loss_scale_factor", 0),
         (Adam, "gradient_accumulation_steps", 2.5),
+        (Adam, "gradient_accumulation_steps", 0),
         (AdamW, "weight_decay", None),
         (SGD, "momentum", 1.5),
     ],

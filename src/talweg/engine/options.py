@@ -45,6 +45,13 @@ class Options(OptionsWithoutDecay, total=False):
 
 ELEMENT_WISE_OPTIONS = ("lazy", "cautious", "state_dtype")
 
+
+def _checked_accumulation(name: str, steps: Any) -> int | None:
+    """Keras refuses 1, which a sweep over the number of steps is bound to try."""
+    count = checks.integer(name, steps, minimum=1)
+    return count if count > 1 else None
+
+
 _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
     "state_dtype": partial(checks.choice, choices=["bfloat16"]),
     "weight_decay": checks.non_negative,
@@ -53,7 +60,7 @@ _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
     "global_clipnorm": checks.positive,
     "ema_overwrite_frequency": partial(checks.integer, minimum=1),
     "loss_scale_factor": checks.positive,
-    "gradient_accumulation_steps": partial(checks.integer, minimum=2),
+    "gradient_accumulation_steps": _checked_accumulation,
 }
 _REQUIRED: dict[str, Callable[[str, Any], Any]] = {
     "lazy": lambda _, value: tables.checked_lazy(value),
