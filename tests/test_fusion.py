@@ -8,7 +8,7 @@ import pytest
 
 import talweg
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor, variable
-from support.catalogue import RULES, each_in_full
+from support.catalogue import RULES, each_in_full, in_full
 from talweg.backend import native
 from talweg.engine import RuleOptimizer
 from talweg.optimizers import SGD, Adam, EpochClock, MovingAverage, RectifiedAdam
@@ -57,10 +57,9 @@ def check_fused(make, fused, jit_compile):
     options = {"weight_decay": 0.1, "jit_compile": jit_compile}
     options |= {"rowwise": False} if "rowwise" in make.keywords else {}
     assert_close(train(make(**options)), train(unfused(make(**options))), atol=1e-5)
-    is_left_out = BACKEND == "torch" and (
-        make.func.whole_tensor_need or "cautious" in make.keywords
-    )
-    assert bool(fused) != bool(is_left_out or (BACKEND, make.func.__name__) == ("torch", "Muon"))
+    needs_whole_tensors = make.func.whole_tensor_need or "cautious" in make.keywords
+    has_too_few_vectors = make.func is talweg.optimizers.Muon and not jit_compile
+    assert bool(fused) != (BACKEND == "torch" and bool(needs_whole_tensors or has_too_few_vectors))
 
 
 @each_in_full(FUSABLE, quick=["Nadam", "Prodigy-d0"])
@@ -72,6 +71,22 @@ def test_every_rule_s_compiled_kernel_gives_the_same_weights_and_state(make, fus
 @each_in_full(FUSABLE)
 def test_every_rule_over_flat_state_gives_the_same_weights_and_state(make, fused):
     check_fused(make, fused, jit_compile=False)
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, in_full(native.copy), in_full(lambda x: x * 1)])
+def test_a_rule_may_keep_its_inputs_under_other_names(keep, fused):
+    class Remembering(RuleOptimizer):
+        def slots(self):
+            return {"last": 0.0, "before_last": 0.0}
+
+        def rule(self, gradient, weight, state, step):
+            return weight - gradient, {"last": keep(weight), "before_last": keep(state["last"])}
+
+    weight, optimizer = variable([10.0, 20.0]), Remembering(1.0, jit_compile=True)
+    for _ in range(2):
+        optimizer.apply([tensor([1, 1])], [weight])
+    assert_identical([weight, *optimizer.variables[2:]], [[8, 18], [9, 19], [10, 20]])
+    assert fused
 
 
 @pytest.mark.parametrize(("jit_compile", "rides"), [(True, True), (False, True), (True, False)])

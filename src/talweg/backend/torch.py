@@ -91,7 +91,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x.index_select(axis, indices)
 
 
-def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def eigh(matrix: Tensor, /) -> tuple[Tensor, Tensor]:
     # In float32 it gives NaN, or raises, for some matrices of low rank with many rows of zeros.
     wide = (matrix.cpu() if matrix.is_mps else matrix).double()  # MPS has no float64
     values, vectors = (part.to(matrix.dtype).to(matrix.device) for part in _eigh(wide))

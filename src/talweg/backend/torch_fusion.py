@@ -53,7 +53,14 @@ def fuse(job: FusedJob) -> Runner | None:
         for target, value in zip(old, new, strict=True):
             target.copy_(value)
 
-    graph = _element_wise_graph(in_place, first, count, job.scalars)
+    def for_the_compiler(given: Tensor, *rest: Tensor) -> None:
+        # It drops a clone, and would read a kept weight only after the new one has been written.
+        old = rest[:count]
+        new = [x.neg().neg() for x in job.function(given, list(old), list(rest[count:]))]
+        for target, value in zip(old, new, strict=True):
+            target.copy_(value)
+
+    graph = _element_wise_graph(for_the_compiler, first, count, job.scalars)
     if graph is None:
         return None
     kernel = _compiled(graph, first, count, job) if compiles else None
