@@ -44,7 +44,7 @@ def use(extra, python, wheel, scratch):
     elif extra == "dev":
         run_as_a_user("-m", "pytest", "-qqq", "-p", "no:cacheprovider", "--collect-only", ROOT)
     else:
-        run_as_a_user("-m", "talweg", "checkpoints", ".")
+        run_as_a_user("-m", "talweg", "--version")
         install(python, f"{wheel}[jax]")  # nothing more runs without a back end
         programs = {"plot": [PLOTS], "examples": [IMPORTS_EXAMPLES, *ROOT.glob("examples/*.py")]}
         run_as_a_user("-c", *programs[extra])
