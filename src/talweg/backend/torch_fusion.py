@@ -6,6 +6,7 @@ cache. `torch_flat` feeds it.
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,27 +47,31 @@ def fuse(job: FusedJob) -> Runner | None:
         return None
     count = len(targets[0])
 
-    def in_place(given: Tensor, *rest: Tensor) -> None:
+    def in_place(kept_apart: Callable[..., Tensor], given: Tensor, *rest: Tensor) -> None:
         old = rest[:count]
-        new = job.function(given, list(old), list(rest[count:]))
-        new = [x.clone() if any(x is y for y in old) else x for x in new]
+        new = [kept_apart(x, old) for x in job.function(given, list(old), list(rest[count:]))]
         for target, value in zip(old, new, strict=True):
             target.copy_(value)
 
     def for_the_compiler(given: Tensor, *rest: Tensor) -> None:
-        # It drops a clone, and would read a kept weight only after the new one has been written.
-        old = rest[:count]
-        new = [x.neg().neg() for x in job.function(given, list(old), list(rest[count:]))]
-        for target, value in zip(old, new, strict=True):
-            target.copy_(value)
+        in_place(_recomputed, given, *rest)
 
     graph = _element_wise_graph(for_the_compiler, first, count, job.scalars)
     if graph is None:
         return None
     kernel = _compiled(graph, first, count, job) if compiles else None
     sources = [variable.value for variable in job.sources]
-    run = kernel or _in_blocks(in_place, count)
+    run = kernel or _in_blocks(partial(in_place, _cloned_if_old), count)
     return FlatRunner(run, targets, job.borrowed, sources, adopts=kernel is not None)
+
+
+def _cloned_if_old(new: Tensor, old: Sequence[Tensor]) -> Tensor:
+    return new.clone() if any(new is x for x in old) else new
+
+
+def _recomputed(new: Tensor, old: Sequence[Tensor]) -> Tensor:
+    # The compiler drops a clone, and would read a kept weight after the new one has been written.
+    return new.neg().neg()
 
 
 def can_fuse_now() -> bool:
