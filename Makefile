@@ -66,6 +66,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.dev
 	for run in tables.py "tables.py --variants" dense.py checkpoints.py missing.py; do \

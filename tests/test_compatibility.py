@@ -19,9 +19,9 @@ from support.arrays import assert_close, snapshot
 from support.catalogue import NESTED, PRESETS, RULES, wrap
 from support.models import batch_norm_model, fit, small_model
 from support.streams import gradients, initial_variables
+from talweg._core import keras_versions
 from talweg.cli import main
 from talweg.config.catalogue import families
-from talweg.engine import keras_versions
 
 RELEASED = Path(__file__).parent / "data" / "released"
 SIGNATURES = RELEASED / "signatures.json"

@@ -1,8 +1,9 @@
 """The optimizer toolkit for Keras 3, on TensorFlow, JAX and PyTorch."""
 
 from talweg import startup
+from talweg.startup import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Rows",
     "SlowPathWarning",
@@ -22,7 +23,7 @@ __all__ = [
     "transforms",
 ]
 
-if not startup.is_the_command():
+if not startup.is_python_m_talweg():
     startup.choose_installed_backend()
 
     # Importing these registers their classes, so that Keras can load them.
@@ -39,7 +40,7 @@ if not startup.is_the_command():
         schedules,
         transforms,
     )
+    from talweg._core.notices import SlowPathWarning, TalwegWarning
     from talweg.batch_norm import refresh_batch_norm
-    from talweg.engine.notices import SlowPathWarning, TalwegWarning
-    from talweg.engine.rows import Rows
+    from talweg.engine.gradients import Rows
     from talweg.range_test import find_learning_rate

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from talweg._core import keras_private, keras_versions
 from talweg.backend import Tensor, native
-from talweg.engine import keras_private, keras_versions
 
 
 def refresh_batch_norm(

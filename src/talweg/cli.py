@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from talweg import __version__, startup
+from talweg import startup
 from talweg.store import files
 from talweg.store.index import INDEX_NAME, ROLES, Index
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="talweg", description="The optimizer toolkit for Keras 3."
     )
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=startup.VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     listing = commands.add_parser("checkpoints", help="print the ranking of a checkpoint folder")
     listing.add_argument("folder", type=Path, metavar="DIR")

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import keras
 
+from talweg._core import checks, keras_private
+from talweg._core.serialization import constructor_config, deserialized, register
 from talweg.backend import Tensor, native
-from talweg.engine import checks, keras_private
-from talweg.engine.config import constructor_config, deserialized, register
 from talweg.missing import gaps, kinds
 from talweg.missing.kinds import Kind
 

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import keras
 
+from talweg._core import checks, keras_private, keras_versions
+from talweg._core.serialization import constructor_config, deserialized, register_as
 from talweg.backend import Tensor, native
-from talweg.engine import checks, keras_private, keras_versions
-from talweg.engine.config import constructor_config, deserialized, register_as
 from talweg.missing import gaps, kinds
 from talweg.missing.kinds import Kind
 

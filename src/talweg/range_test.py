@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg.engine import checks
-from talweg.engine.notices import TalwegWarning
+from talweg._core import checks
+from talweg._core.notices import TalwegWarning
 from talweg.optimizers import Lookahead, LossScaleOptimizer, Transformed
 from talweg.schedules.plotting import new_axes
 from talweg.wrappers.base import unwrapped

@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+VERSION = "0.1.0"
 BACKENDS = ("tensorflow", "jax", "torch")
 
 
@@ -29,11 +30,18 @@ def choose_installed_backend(quickest: bool = False) -> None:
     )
 
 
-def is_the_command() -> bool:
-    """Whether this process is the `talweg` command, which must start without a back end."""
-    if sys.argv and sys.argv[0] == "-m":  # Python is still importing the module to run
-        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") in ("talweg", "talweg.cli")
-    return bool(sys.argv) and Path(sys.argv[0]).name in ("talweg", "talweg.exe")
+def is_python_m_talweg() -> bool:
+    """Whether Python is importing the package only to run its `__main__`.
+
+    This is the one look at how the process was started. `import talweg` has to import Keras, to
+    register its classes, and `python -m talweg` has to work without a back end. Python imports the
+    package first in both cases, and tells it nothing. A script is never affected.
+    """
+    if hasattr(sys.modules.get("__main__"), "__file__"):
+        return False
+    words = iter(sys.orig_argv)
+    option = next((word for word in words if word.startswith(("-m", "-c"))), "")
+    return option.startswith("-m") and (option[2:] or next(words, "")) in ("talweg", "talweg.cli")
 
 
 def _configured_backend() -> str:

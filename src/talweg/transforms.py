@@ -7,12 +7,12 @@ named `embeddings`, so an embedding table keeps its fast path.
 import math
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.serialization import constructor_config, register
+from talweg._core.variables import name_of
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import checks
 from talweg.engine.base import Pairs
-from talweg.engine.config import constructor_config, register
-from talweg.engine.rows import TouchedRows, as_dense
-from talweg.engine.variables import name_of
+from talweg.engine.gradients import TouchedRows, as_dense
 
 __all__ = ["AdaptiveGradientClipping", "GradientCentralization"]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
+from talweg._core import checks, keras_private
 from talweg.addons.uncovered import refusal
-from talweg.engine import checks, keras_private
-from talweg.wrappers.averaging import AveragedOptimizerWrapper
+from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
 from talweg.wrappers.base import find
 
 __all__ = ["AverageModelCheckpoint"]

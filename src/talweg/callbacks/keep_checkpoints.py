@@ -6,13 +6,13 @@ from typing import Any
 
 import keras
 
+from talweg._core import checks
 from talweg.backend import native
 from talweg.callbacks.direction import mode_of
 from talweg.callbacks.preemption import Preemption, running_fit
 from talweg.checkpoints import ModelSaver, model_files
 from talweg.checkpoints.saver import checked_score
 from talweg.checkpoints.snapshot import snapshot_writer
-from talweg.engine import checks
 
 
 class KeepCheckpoints(keras.callbacks.Callback):

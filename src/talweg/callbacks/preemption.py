@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from talweg.interrupts import intercept
+from talweg._core.interrupts import intercept
 
 
 def running_fit(model: Any) -> dict[str, Any] | None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
+from talweg._core.notices import TalwegWarning
 from talweg.batch_norm import refresh_batch_norm
 from talweg.engine.building import build_optimizer
-from talweg.engine.notices import TalwegWarning
-from talweg.wrappers.averaging import AveragedOptimizerWrapper
+from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
 from talweg.wrappers.base import find
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from talweg._core import keras_private, keras_versions
 from talweg.backend import native
 from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints.manifest import Manifest, optimizer_of
-from talweg.engine import keras_private, keras_versions
 from talweg.engine.base import RowAwareOptimizer
 from talweg.engine.building import build_optimizer
 from talweg.wrappers.base import unwrapped

@@ -12,12 +12,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from talweg._core import checks
+from talweg._core.notices import TalwegWarning
 from talweg.backend import native
 from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints import model_files, soup
 from talweg.checkpoints.manifest import Manifest
-from talweg.engine import checks
-from talweg.engine.notices import TalwegWarning
 from talweg.store.files import CheckpointError
 from talweg.store.folder import Folder
 from talweg.store.index import Index

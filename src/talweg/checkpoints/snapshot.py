@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from talweg._core import keras_private
 from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints import model_files
-from talweg.engine import keras_private
 from talweg.wrappers.base import OptimizerWrapper
 
 Answer = tuple[Any, str, Callable[..., Any]]

@@ -9,10 +9,11 @@ from typing import Annotated, Any, TypeVar
 import keras
 
 from talweg import optimizers, schedules, transforms
+from talweg._core import checks, keras_versions
 from talweg.config import garden
 from talweg.config.fields import Block, Nested, model_of
 from talweg.config.kinds import Family, Kind, unnamed
-from talweg.engine import RuleOptimizer, checks, keras_versions
+from talweg.engine import RuleOptimizer
 from talweg.engine.epochs import EpochCounting
 from talweg.wrappers.base import find
 

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from talweg import optimizers, schedules
+from talweg._core import checks
 from talweg.backend import native
 from talweg.config import catalogue, locating, resolving
 from talweg.config.building import Builder
@@ -14,7 +15,6 @@ from talweg.config.catalogue import TRANSFORMERS, WRAPPERS
 from talweg.config.errors import ConfigError
 from talweg.config.fields import Nested
 from talweg.config.garden import CLIP_FIELDS
-from talweg.engine import checks
 
 
 class OptimizerFactory:

@@ -19,7 +19,8 @@ from pydantic import (
     create_model,
 )
 
-from talweg.engine import Options, RuleOptimizer, checks
+from talweg._core import checks
+from talweg.engine import Options, RuleOptimizer
 from talweg.engine.base import RowAwareOptimizer
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 
 from talweg import optimizers, schedules
+from talweg._core import checks
 from talweg.config.fields import Count, NonNegative, Real, Whole, model_of
 from talweg.config.kinds import Family, Kind, unnamed
-from talweg.engine import checks
 from talweg.optimizers import legacy
 
 CLIP_FIELDS = ("clipnorm", "clipvalue", "global_clipnorm")

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from talweg._core.notices import TalwegWarning
 from talweg.config import catalogue
 from talweg.config.catalogue import BLOCK_KEYS, CHOICES, TRANSFORMERS, WRAPPERS
 from talweg.config.errors import KeyPath, dotted, quoted, suggestion
@@ -12,7 +13,6 @@ from talweg.config.fields import Nested, NonNegative, nesting_of
 from talweg.config.garden import CLIP_FIELDS
 from talweg.config.kinds import Kind
 from talweg.config.validation import Findings
-from talweg.engine.notices import TalwegWarning
 
 _AVERAGES = ("ema", "swa", "moving_average", "latest_average")
 _RATE: TypeAdapter[float] = TypeAdapter(NonNegative)

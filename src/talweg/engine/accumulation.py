@@ -12,11 +12,11 @@ from typing import Any
 
 import keras
 
+from talweg._core import keras_private
+from talweg._core.notices import is_large
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import keras_private
-from talweg.engine.notices import is_large
+from talweg.engine.gradients import Gradient, TouchedRows, along_rows
 from talweg.engine.parameter import Parameter, Update
-from talweg.engine.rows import Gradient, TouchedRows, along_rows
 
 
 @dataclass

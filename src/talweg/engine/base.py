@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 
 import keras
 
+from talweg._core import keras_private
+from talweg._core.notices import Notices
+from talweg._core.variables import layout_like, path_of, widest_dtype, working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import keras_private, rounding
-from talweg.engine.notices import Notices
-from talweg.engine.rows import Rows, checked
+from talweg.engine import rounding
+from talweg.engine.gradients import Rows, checked
 from talweg.engine.storage import NamedState, Storage
-from talweg.engine.variables import layout_like, path_of, widest_dtype, working_dtype
 
 Pairs: TypeAlias = list[tuple[Any, Variable]]
 

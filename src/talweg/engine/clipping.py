@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from talweg._core.variables import widest_dtype
 from talweg.backend import Tensor, native
-from talweg.engine.rows import Gradient, map_values, scaled, values_of
-from talweg.engine.variables import widest_dtype
+from talweg.engine.gradients import Gradient, map_values, scaled, values_of
 
 
 def clip_each_by_value(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:

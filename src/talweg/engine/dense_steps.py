@@ -9,8 +9,8 @@ import keras
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import FusedJob
 from talweg.engine.fusion import Fusion
+from talweg.engine.gradients import TouchedRows
 from talweg.engine.parameter import Parameter, Update
-from talweg.engine.rows import TouchedRows
 from talweg.engine.step import Step
 
 

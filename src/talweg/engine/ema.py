@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from talweg._core import keras_private
 from talweg.backend import Tensor, native
-from talweg.engine import keras_private
 from talweg.engine.parameter import Parameter
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import keras
 
+from talweg._core import checks, keras_private
 from talweg.backend import Variable, native
-from talweg.engine import checks, keras_private, rule
+from talweg.engine import rule
 from talweg.engine.base import RowAwareOptimizer
 from talweg.engine.rate_scale import ScheduleView, schedule_of
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.variables import name_of, path_of
 from talweg.backend import Variable
-from talweg.engine import checks
-from talweg.engine.variables import name_of, path_of
 
 
 def path_matches(variable: Variable, patterns: Sequence[str] | None) -> bool:

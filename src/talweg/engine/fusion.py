@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from talweg._core import checks
 from talweg.backend import Tensor, native
 from talweg.backend.protocol import FusedJob, Runner
-from talweg.engine import checks
 
 _MOST_PLANS = 8  # beyond these, planning anew would cost more than fusing saves
 

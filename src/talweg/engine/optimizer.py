@@ -7,15 +7,18 @@ from typing import Any, ClassVar, Self, Unpack
 
 import keras
 
+from talweg._core import keras_private
+from talweg._core.notices import is_large
+from talweg._core.serialization import constructor_config, deserialized
+from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import ema, keras_private, rounding, tables
+from talweg.engine import ema, rounding, tables
 from talweg.engine.accumulation import Accumulation
 from talweg.engine.base import Pairs
 from talweg.engine.caution import cautious
-from talweg.engine.config import constructor_config, deserialized
 from talweg.engine.dense_steps import DenseSteps
 from talweg.engine.exclusions import DecayExclusions
-from talweg.engine.notices import is_large
+from talweg.engine.gradients import Gradient, TouchedRows, is_sparse, map_values, standardize
 from talweg.engine.options import (
     ELEMENT_WISE_OPTIONS,
     LearningRate,
@@ -25,11 +28,9 @@ from talweg.engine.options import (
 )
 from talweg.engine.parameter import Parameter, Update
 from talweg.engine.rate_scale import RateScale, schedule_of
-from talweg.engine.rows import Gradient, TouchedRows, is_sparse, map_values, standardize
 from talweg.engine.rule import Rule, Slot, current_value, scheduled
 from talweg.engine.step import DECAY_SHARE, State, Step
 from talweg.engine.storage import NamedState
-from talweg.engine.variables import working_dtype
 
 
 class RuleOptimizer(Rule):

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias, TypedDict
 
 import keras
 
-from talweg.engine import checks, fusion, tables
+from talweg._core import checks
+from talweg.engine import fusion, tables
 
 LearningRate: TypeAlias = float | Callable[..., Any]
 """A number, a `LearningRateSchedule`, or a function without arguments."""

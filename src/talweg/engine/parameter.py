@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import rounding
-from talweg.engine.rows import Gradient, TouchedRows, along_rows
+from talweg.engine.gradients import Gradient, TouchedRows, along_rows
 from talweg.engine.step import State, Traits
-from talweg.engine.variables import is_overwritten
 
 BoundRule: TypeAlias = Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
 """A rule whose step is fixed: (gradient, weight, state) to (weight, state)."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
+from talweg._core import checks, keras_private
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import checks, keras_private
 from talweg.engine.storage import NamedState
 
 

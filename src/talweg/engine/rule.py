@@ -8,7 +8,7 @@ import keras
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import clipping
 from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.rows import Gradient
+from talweg.engine.gradients import Gradient
 from talweg.engine.step import State, Step, Traits
 
 

@@ -4,9 +4,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from talweg._core.variables import path_of
 from talweg.backend import Variable
 from talweg.engine import rounding
-from talweg.engine.variables import path_of
 
 NamedState: TypeAlias = dict[str, Any]
 

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.variables import is_overwritten, name_of, path_of
 from talweg.backend import Variable
-from talweg.engine import checks
-from talweg.engine.variables import is_overwritten, name_of, path_of
 
 
 def checked_lazy(lazy: Any) -> bool | str:

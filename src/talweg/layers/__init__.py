@@ -1,6 +1,6 @@
 """Keras layers."""
 
-from talweg.layers.nan import NanLinearCombination, ReduceNanMean, ReduceNanSum
 from talweg.layers.sparse_embedding import SparseEmbedding
+from talweg.missing.layers import NanLinearCombination, ReduceNanMean, ReduceNanSum
 
 __all__ = ["NanLinearCombination", "ReduceNanMean", "ReduceNanSum", "SparseEmbedding"]

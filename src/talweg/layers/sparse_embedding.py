@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
+from talweg._core.serialization import register
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.config import register
 
 _LARGEST_EXACT_ID = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
 

@@ -1,1 +1,1 @@
-"""What `losses.IgnoreMissing` and `metrics.IgnoreMissing` share."""
+"""The parts of `talweg.nan`, the masking layers and both `IgnoreMissing` classes."""

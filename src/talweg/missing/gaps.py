@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import keras
 
+from talweg._core import keras_private
 from talweg.backend import Tensor, native
-from talweg.engine import keras_private
 
 
 class Filled(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from talweg.engine import checks, keras_versions
+from talweg._core import checks, keras_versions
 
 
 class Kind(Enum):

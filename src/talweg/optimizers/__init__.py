@@ -23,14 +23,14 @@ from talweg.optimizers.rmsprop import RMSprop
 from talweg.optimizers.sgd import SGD
 from talweg.optimizers.sign import AddSign, LazyAddSign, LazyPowerSign, PowerSign
 from talweg.optimizers.soap import SOAP
-from talweg.wrappers.averaging import AveragedOptimizerWrapper
+from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
+from talweg.wrappers.averaging.latest_average import LatestAverage
+from talweg.wrappers.averaging.moving_average import ExponentialMovingAverage, MovingAverage
+from talweg.wrappers.averaging.swa import SWA
 from talweg.wrappers.epoch_clock import EpochClock
-from talweg.wrappers.latest_average import LatestAverage
 from talweg.wrappers.lookahead import Lookahead
 from talweg.wrappers.loss_scale import EpochLossScaleOptimizer, LossScaleOptimizer
-from talweg.wrappers.moving_average import ExponentialMovingAverage, MovingAverage
 from talweg.wrappers.skip_non_finite import SkipNonFinite
-from talweg.wrappers.swa import SWA
 from talweg.wrappers.transformed import Transformed
 
 __all__ = [

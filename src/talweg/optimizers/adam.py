@@ -2,9 +2,10 @@
 
 from typing import Unpack
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import Options, State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate, OptionsWithoutDecay
 from talweg.optimizers.moments import MomentOptimizer, corrected_rate, moving_average
 from talweg.optimizers.rowwise import RowwiseRule, squared

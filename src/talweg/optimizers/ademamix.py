@@ -3,9 +3,10 @@
 import math
 from typing import Unpack
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import Options, State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate
 from talweg.optimizers.moments import MomentOptimizer, corrections, updated_moments
 

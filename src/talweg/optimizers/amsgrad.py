@@ -2,9 +2,9 @@
 
 from typing import Unpack
 
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import Options, State, Step
-from talweg.engine.config import register
 from talweg.engine.options import LearningRate
 from talweg.optimizers.moments import MomentOptimizer, updated_moments
 

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.serialization import register
+from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, native
-from talweg.engine import State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import State, Step
 from talweg.engine.options import LearningRate, checked_learning_rate
 from talweg.engine.rule import current_value
-from talweg.engine.variables import working_dtype
 from talweg.optimizers.layerwise import norm
 from talweg.optimizers.legacy import LegacyRule
 

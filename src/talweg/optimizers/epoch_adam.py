@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from talweg._core.serialization import register
 from talweg.backend import Tensor
 from talweg.engine.base import Pairs
-from talweg.engine.config import register
 from talweg.engine.epochs import EpochCounting
 from talweg.engine.optimizer import RuleOptimizer
 from talweg.engine.options import LearningRate

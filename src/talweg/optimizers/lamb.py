@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import State, Step
 from talweg.engine.options import LearningRate
 from talweg.optimizers.layerwise import LayerwiseRule
 from talweg.optimizers.moments import MomentOptimizer, corrections, updated_moments

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from talweg._core import checks
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import Step, checks
+from talweg.engine import Step
 from talweg.engine.exclusions import path_matches
 from talweg.engine.step import Traits
 from talweg.optimizers.legacy import LegacyRule

@@ -2,8 +2,9 @@
 
 from typing import ClassVar, Unpack
 
+from talweg._core import checks
 from talweg.backend import Tensor, native
-from talweg.engine import Options, RuleOptimizer, State, Step, checks
+from talweg.engine import Options, RuleOptimizer, State, Step
 from talweg.engine.options import LearningRate
 
 

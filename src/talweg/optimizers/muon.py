@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Unpack
 
+from talweg._core import checks
+from talweg._core.serialization import register
+from talweg._core.variables import path_of
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import RuleOptimizer, Slot, State, Step, checks, tables
-from talweg.engine.config import register
+from talweg.engine import RuleOptimizer, Slot, State, Step, tables
 from talweg.engine.exclusions import path_matches
 from talweg.engine.options import LearningRate, OptionsWithoutDecay
 from talweg.engine.step import Traits
-from talweg.engine.variables import path_of
 from talweg.optimizers.layerwise import norm
 from talweg.optimizers.moments import corrected_rate, updated_moments
 

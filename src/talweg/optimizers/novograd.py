@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import Slot, State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import Slot, State, Step
 from talweg.engine.options import LearningRate
 from talweg.engine.step import Traits
 from talweg.optimizers.legacy import LegacyRule

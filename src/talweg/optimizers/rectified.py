@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import State, Step
 from talweg.engine.options import LearningRate, checked_learning_rate
 from talweg.optimizers.legacy import LegacyRule
 from talweg.optimizers.moments import MomentOptimizer, moving_average

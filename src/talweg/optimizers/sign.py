@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Unpack
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import Options, RuleOptimizer, State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import Options, RuleOptimizer, State, Step
 from talweg.engine.options import LearningRate
 from talweg.engine.rule import scheduled
 from talweg.optimizers.moments import moving_average

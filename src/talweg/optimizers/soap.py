@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import Options, Slot, State, Step, checks
-from talweg.engine.config import register
+from talweg.engine import Options, Slot, State, Step
 from talweg.engine.options import LearningRate
 from talweg.engine.step import Traits
 from talweg.optimizers.moments import MomentOptimizer, corrected_rate, moving_average

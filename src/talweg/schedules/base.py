@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import keras
 
+from talweg._core import checks
+from talweg._core.serialization import constructor_config, deserialized
 from talweg.backend import Tensor, native
-from talweg.engine import checks
-from talweg.engine.config import constructor_config, deserialized
 
 
 class Schedule(keras.optimizers.schedules.LearningRateSchedule):

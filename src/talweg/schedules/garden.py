@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import checks
-from talweg.engine.config import register
 from talweg.schedules.base import (
     Schedule,
     checked_boundaries,

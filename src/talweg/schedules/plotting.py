@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from talweg.engine import checks
+from talweg._core import checks
 
 _MOST_POINTS = 1000
 

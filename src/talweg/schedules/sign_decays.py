@@ -1,8 +1,8 @@
 """The `sign_decay` schedules of PowerSign and AddSign (Bello et al., 2017)."""
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import checks
-from talweg.engine.config import register
 from talweg.schedules.base import (
     Schedule,
     cosine,

@@ -1,8 +1,8 @@
 """Schedules that are laid out over a run of known length, and then hold their last value."""
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import checks
-from talweg.engine.config import register
 from talweg.schedules.base import (
     CURVES,
     Schedule,

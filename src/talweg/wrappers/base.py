@@ -6,13 +6,13 @@ from typing import Any, Self, TypeVar
 
 import keras
 
+from talweg._core import checks, keras_private
+from talweg._core.serialization import constructor_config, deserialized
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import checks, keras_private
 from talweg.engine.base import Pairs, RowAwareOptimizer
-from talweg.engine.config import constructor_config, deserialized
+from talweg.engine.gradients import Rows, standardize
 from talweg.engine.options import LearningRate
 from talweg.engine.rate_scale import RateScale, ScheduleView, schedule_of
-from talweg.engine.rows import Rows, standardize
 from talweg.engine.storage import NamedState
 
 Found = TypeVar("Found")

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from talweg._core.serialization import register
 from talweg.engine.base import Pairs
-from talweg.engine.config import register
 from talweg.engine.epochs import EpochCounting
 from talweg.engine.options import LearningRate
 from talweg.wrappers.base import OptimizerWrapper, find, unwrapped

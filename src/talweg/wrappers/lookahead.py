@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from talweg._core import checks, keras_private
+from talweg._core.serialization import register
+from talweg._core.variables import is_overwritten
 from talweg.backend import Variable, native
-from talweg.engine import checks, keras_private
 from talweg.engine.base import Pairs
-from talweg.engine.config import register
-from talweg.engine.variables import is_overwritten
 from talweg.wrappers.base import OptimizerWrapper
 
 

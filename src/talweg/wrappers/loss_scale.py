@@ -5,13 +5,13 @@ from typing import Any
 
 import keras
 
+from talweg._core import checks
+from talweg._core.serialization import register
+from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import checks
 from talweg.engine.base import Pairs
-from talweg.engine.config import register
 from talweg.engine.epochs import EpochCounting
-from talweg.engine.rows import scaled
-from talweg.engine.variables import is_overwritten
+from talweg.engine.gradients import scaled
 from talweg.wrappers.base import OptimizerWrapper, find
 from talweg.wrappers.skip_non_finite import all_finite
 

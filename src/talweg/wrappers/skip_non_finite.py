@@ -5,11 +5,11 @@ import threading
 from functools import reduce
 from typing import Any
 
+from talweg._core import checks
+from talweg._core.serialization import register
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import checks
 from talweg.engine.base import Pairs
-from talweg.engine.config import register
-from talweg.engine.rows import values_of
+from talweg.engine.gradients import values_of
 from talweg.wrappers.base import OptimizerWrapper
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from talweg._core import checks
+from talweg._core.serialization import register
+from talweg._core.variables import is_overwritten, working_dtype
 from talweg.backend import Variable, native
-from talweg.engine import checks
 from talweg.engine.base import Pairs
-from talweg.engine.config import register
-from talweg.engine.rows import checked, scaled, standardize
-from talweg.engine.variables import is_overwritten, working_dtype
+from talweg.engine.gradients import checked, scaled, standardize
 from talweg.wrappers.base import OptimizerWrapper
 
 Transformer: TypeAlias = Callable[[Pairs], Any]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from talweg import optimizers
+from talweg._core.serialization import register_as
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.config import register_as
 from talweg.engine.options import LearningRate
 from talweg.optimizers.legacy import LegacyAdam
-from talweg.wrappers.average import Average
+from talweg.wrappers.averaging.weight_average import Average
 
 
 @register_as("AddonsLAMB")

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
+from talweg._core import checks, keras_private
+from talweg._core.serialization import deserialized, register_as
+from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import RuleOptimizer, Step, checks, keras_private
-from talweg.engine.config import deserialized, register_as
+from talweg.engine import RuleOptimizer, Step
 from talweg.engine.exclusions import path_matches
 from talweg.engine.options import LearningRate, checked_learning_rate
 from talweg.engine.rule import current_value
 from talweg.engine.step import Traits
-from talweg.engine.variables import working_dtype
 from talweg.optimizers.legacy import LegacyAdam, LegacySGD
 
 _Optimizer: Any = keras.optimizers.Optimizer if TYPE_CHECKING else object

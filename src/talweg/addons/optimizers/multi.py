@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import keras
 
+from talweg._core import checks, keras_private
+from talweg._core.serialization import deserialized, register_as
+from talweg._core.variables import path_of
 from talweg.backend import Tensor, Variable
-from talweg.engine import checks, keras_private
 from talweg.engine.base import Pairs, RowAwareOptimizer
-from talweg.engine.config import deserialized, register_as
-from talweg.engine.variables import path_of
 from talweg.wrappers.base import apply_to, checked_inner
 
 

@@ -1,0 +1,1 @@
+"""What every other package borrows: checks, serialization, warnings, and Keras's insides."""

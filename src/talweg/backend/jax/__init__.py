@@ -1,0 +1,225 @@
+"""The JAX back end; see `protocol.Backend`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax.experimental import multihost_utils
+
+from talweg.backend import self_placing
+from talweg.backend.jax import branches, rows, versions
+from talweg.backend.protocol import Function, FusedJob, Runner, Tensor, Variable
+
+absolute = jnp.abs
+copy = jnp.copy
+cos = jnp.cos
+exp = jnp.exp
+expm1 = jnp.expm1
+floor = jnp.floor
+isfinite = jnp.isfinite
+log1p = jnp.log1p
+sign = jnp.sign
+sqrt = jnp.sqrt
+tanh = jnp.tanh
+argsort = jnp.argsort
+einsum = jnp.einsum
+precise_einsum: Callable[..., Tensor] = partial(jnp.einsum, precision="highest")
+eigh = jnp.linalg.eigh
+qr = jnp.linalg.qr
+zeros_like = jnp.zeros_like
+reshape = jnp.reshape
+maximum = jnp.maximum
+minimum = jnp.minimum
+where = jnp.where
+
+placed = self_placing.placed
+unusual_places = self_placing.unusual_places
+on_device_of = self_placing.on_device_of
+start_counter = self_placing.start_counter
+nonzero_rows = rows.nonzero_rows
+sparse_parts = rows.sparse_parts
+scaled = rows.scaled
+traced_parts = rows.traced_parts
+merge_rows = rows.merge_rows
+touched_parts = rows.touched_parts
+densify = rows.densify
+read_rows = rows.read_rows
+write_rows = rows.write_rows
+add_integer_rows = rows.add_integer_rows
+why_dense = rows.why_dense
+table_sized_work = rows.table_sized_work
+lookup = rows.lookup
+expect_rows = rows.expect_rows
+run_if = branches.run_if
+exchange_if = branches.exchange_if
+
+_WORTH_COMPILING = 2**18  # elements
+
+
+def tensor(value: Any, dtype: str | None = None) -> Tensor:
+    if isinstance(value, float):
+        value = np.asarray(value, dtype or "float32")
+    return keras.ops.convert_to_tensor(value, dtype, sparse=False)
+
+
+def cast_like(value: Tensor, other: Tensor) -> Tensor:
+    return value.astype(other.dtype)
+
+
+def bitcast(x: Tensor, dtype: str) -> Tensor:
+    return jax.lax.bitcast_convert_type(x, dtype)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    return left, values, right.T
+
+
+def choose(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    if isinstance(condition, jax.core.Tracer):
+        return jax.lax.cond(condition, then, otherwise)
+    return then() if condition else otherwise()
+
+
+def lerp(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    return start + (end - start) * share
+
+
+@partial(jax.jit, inline=True)
+def blend(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    return jnp.where(share < 1, lerp(start, end, share), end)
+
+
+def all_finite(x: Tensor) -> Tensor:
+    return jnp.isfinite(x).all()
+
+
+def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return jnp.sum(x, axes, keepdims=keepdims)
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    return jnp.expand_dims(x, axis)
+
+
+def known_values(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any] | None]:
+    fetched = jax.device_get([None if isinstance(x, jax.core.Tracer) else x for x in arrays])
+    return [None if x is None else np.asarray(x) for x in fetched]
+
+
+def host_bytes(x: Tensor) -> Any:
+    return np.asarray(x).ravel().view("uint8")
+
+
+def has_value(variable: Variable) -> bool:
+    return True
+
+
+def read(variable: Variable) -> Tensor:
+    return variable.value
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    variable.assign(value)
+
+
+read_counter, write_counter = read, write
+
+
+def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
+    return isinstance(gradient, jax.Array) and (gradient.shape, gradient.dtype) == (shape, dtype)
+
+
+def has_static_shapes(variable: Variable) -> bool:
+    return True
+
+
+def _is_tracing() -> bool:
+    return isinstance(jnp.zeros(()), jax.core.Tracer)
+
+
+def can_fuse_now() -> bool:
+    return not _is_tracing()  # else XLA is about to fuse the whole step
+
+
+def fuse(job: FusedJob) -> Runner | None:
+    if not job.jit_compile or (job.jit_compile == "auto" and job.size() < _WORTH_COMPILING):
+        return None
+    function = jax.jit(job.function)
+
+    def run(inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
+        inputs = inputs or [source.value for source in job.sources]
+        for given, variables in zip(inputs, job.targets, strict=True):
+            values = function(given, [variable.value for variable in variables], scalars)
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+
+    return run
+
+
+def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
+    if not _is_tracing():
+        return value
+    # A real dependency, which XLA cannot optimize away: no sign is ever 2.
+    probes = [x[(slice(1),) * x.ndim].sum() for x in map(tensor, tensors)]
+    never = jnp.any(jnp.array([jnp.sign(probe) == 2 for probe in probes]))
+    return jnp.where(never, jnp.zeros_like(value), value)
+
+
+def summed_replicas() -> int:
+    return 1
+
+
+def share_rows(tables: Sequence[Variable]) -> None:
+    """Nothing to do: XLA partitions the step."""
+
+
+def is_chief(model: Any) -> bool:
+    return bool(jax.process_index() == 0)
+
+
+def wait_for_workers(model: Any) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("talweg")
+
+
+def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    action(gradients)
+
+
+in_replicas = across_replicas
+
+
+def can_raise() -> bool:
+    # A compiled step that fails takes the variables that were donated to it along.
+    return not _is_tracing()
+
+
+def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
+    if not can_raise():
+        jax.lax.cond(condition, lambda: jax.debug.callback(defer), lambda: None)
+    elif condition:
+        raise error
+
+
+def as_update(function: Function) -> Function:
+    return function
+
+
+def constants_in(dtype: str) -> AbstractContextManager[Any]:
+    # Under Keras's "explicit_x64", JAX would round them to float32.
+    return versions.with_float64() if dtype == "float64" else nullcontext()
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    scope: AbstractContextManager[Any] = jax.ensure_compile_time_eval()
+    return scope

@@ -1,0 +1,194 @@
+"""The PyTorch back end; see `protocol.Backend`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, cast
+
+import keras
+import torch
+
+from talweg.backend.protocol import Function, Tensor, Variable
+from talweg.backend.torch import devices, fusion, lookups, replicas, rows
+
+absolute = torch.abs
+copy = torch.clone
+cos = torch.cos
+exp = torch.exp
+expm1 = torch.expm1
+floor = torch.floor
+isfinite = torch.isfinite
+log1p = torch.log1p
+sign = torch.sign
+sqrt = torch.sqrt
+tanh = torch.tanh
+argsort = torch.argsort
+einsum = precise_einsum = torch.einsum
+qr = devices.anywhere(torch.linalg.qr)
+_eigh = devices.anywhere(torch.linalg.eigh)
+_thin_svd = devices.anywhere(partial(torch.linalg.svd, full_matrices=False))
+zeros_like = torch.zeros_like
+reshape = torch.reshape
+lerp = blend = torch.lerp
+maximum = torch.clamp_min
+minimum = torch.clamp_max
+where = torch.where
+
+known_values = devices.known_values
+placed = devices.placed
+unusual_places = devices.unusual_places
+on_device_of = devices.on_device_of
+start_counter = devices.start_counter
+read_counter = devices.read_counter
+write_counter = devices.write_counter
+has_static_shapes = rows.has_static_shapes
+nonzero_rows = rows.nonzero_rows
+sparse_parts = rows.sparse_parts
+scaled = rows.scaled
+traced_parts = rows.traced_parts
+merge_rows = rows.merge_rows
+touched_parts = rows.touched_parts
+densify = rows.densify
+read_rows = rows.read_rows
+write_rows = rows.write_rows
+add_integer_rows = rows.add_integer_rows
+why_dense = rows.why_dense
+table_sized_work = rows.table_sized_work
+lookup = lookups.lookup
+expect_rows = lookups.expect_rows
+fuse = fusion.fuse
+can_fuse_now = fusion.can_fuse_now
+share_rows = replicas.share_rows
+is_chief = replicas.is_chief
+wait_for_workers = replicas.wait_for_workers
+
+
+def tensor(value: Any, dtype: str | None = None) -> Tensor:
+    if isinstance(value, keras.Variable):
+        value = value.value
+    if isinstance(value, int | float):
+        # Before 3.16, Keras would copy it over from the host, and so wait for the device.
+        default = keras.config.floatx() if isinstance(value, float) else "int32"
+        wanted = dtype or ("bool" if isinstance(value, bool) else default)
+        device = devices.keras_device()
+        return torch.full((), value, dtype=getattr(torch, wanted), device=device)
+    if not isinstance(value, torch.Tensor):
+        return keras.ops.convert_to_tensor(value, dtype)
+    if value.layout != torch.strided:
+        value = value.to_dense()
+    return value if dtype is None else value.to(getattr(torch, dtype))
+
+
+def cast_like(value: Tensor, other: Tensor) -> Tensor:
+    return value.to(other.dtype)
+
+
+def bitcast(x: Tensor, dtype: str) -> Tensor:
+    return x.view(getattr(torch, dtype))
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return x.index_select(axis, indices)
+
+
+def eigh(matrix: Tensor, /) -> tuple[Tensor, Tensor]:
+    # In float32 it gives NaN, or raises, for some matrices of low rank with many rows of zeros.
+    wide = (matrix.cpu() if matrix.is_mps else matrix).double()  # MPS has no float64
+    values, vectors = (part.to(matrix.dtype).to(matrix.device) for part in _eigh(wide))
+    return values, vectors
+
+
+def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    left, values, right = _thin_svd(matrix)
+    return left, values, right.T
+
+
+def choose(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    return then() if condition else otherwise()
+
+
+def all_finite(x: Tensor) -> Tensor:
+    return x.isfinite().all()
+
+
+def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    if axes is None:
+        return x.sum()
+    return x.sum(tuple(axes), keepdim=keepdims) if axes else x
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    return x.unsqueeze(axis)
+
+
+def host_bytes(x: Tensor) -> Any:
+    return x.cpu().reshape(-1).view(torch.uint8).numpy()
+
+
+def has_value(variable: Variable) -> bool:
+    return True
+
+
+def read(variable: Variable) -> Tensor:
+    return variable.value.detach()
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    variable.assign(value)
+
+
+def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
+    return bool(
+        type(gradient) is torch.Tensor
+        and gradient.dtype is getattr(torch, dtype)
+        and gradient.layout is torch.strided
+        and gradient.shape == shape
+    )
+
+
+def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+    if condition:
+        action()
+
+
+def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
+    return value
+
+
+def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
+    for first, second in pairs if condition else ():
+        held = copy(read(first))
+        write(first, read(second))
+        write(second, held)
+
+
+def summed_replicas() -> int:
+    return 1
+
+
+def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+    action(gradients)
+
+
+in_replicas = across_replicas
+
+
+def can_raise() -> bool:
+    return True
+
+
+def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
+    if condition:
+        raise error
+
+
+def as_update(function: Function) -> Function:
+    return cast(Function, torch.compiler.disable(torch.no_grad()(function)))
+
+
+def constants_in(dtype: str) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    return nullcontext()

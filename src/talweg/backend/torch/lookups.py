@@ -1,0 +1,73 @@
+"""A lookup whose gradient is sparse only if a row-aware optimizer asks for it.
+
+Sparse gradients crash several of Keras's optimizers, and a layer cannot see which one trains
+it. But the optimizer that receives the gradients has its `scale_loss` called between the
+forward and the backward pass. Ours mark the pending lookups of their tables there, so the
+choice holds for one pass and cannot outlive a change of optimizer.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import torch
+
+from talweg.backend.protocol import Tensor, Variable
+from talweg.backend.torch.replicas import may_be_sparse
+
+
+class _PendingLookup:
+    """Kept alive by the autograd graph that it is part of."""
+
+    def __init__(self, table: Variable) -> None:
+        self.table = table
+        self.sparse = False
+
+
+_pending: weakref.WeakSet[_PendingLookup] = weakref.WeakSet()
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Tensor, ids: Tensor, pending: _PendingLookup) -> Tensor:
+        context.save_for_backward(ids)
+        context.pending, context.shape = pending, weight.shape
+        return torch.nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        ids = context.saved_tensors[0].reshape(-1)
+        rows = upstream.reshape(len(ids), context.shape[1])
+        if context.pending.sparse:
+            gradient = torch.sparse_coo_tensor(
+                ids[None], rows, context.shape, check_invariants=False
+            )
+        else:
+            gradient = rows.new_zeros(context.shape).index_add_(0, ids, rows)
+        return gradient, None, None
+
+
+def lookup(table: Variable, ids: Tensor) -> Tensor:
+    # Inference stays one graph for `torch.compile` and `torch.export`.
+    if not (torch.is_grad_enabled() and table.trainable) or torch.compiler.is_exporting():
+        return keras.ops.take(table, ids, axis=0)
+    return _differentiable_lookup(table, ids)
+
+
+@torch.compiler.disable  # sparse tensors crash the compiler
+def _differentiable_lookup(table: Variable, ids: Tensor) -> Tensor:
+    weight = table.value
+    ids = torch.as_tensor(ids, device=weight.device).long()
+    pending = _PendingLookup(table)
+    _pending.add(pending)
+    return _Lookup.apply(weight, torch.where(ids < 0, ids + len(weight), ids), pending)
+
+
+@torch.compiler.disable
+def expect_rows(tables: Sequence[Variable]) -> None:
+    expected = {id(table) for table in tables if may_be_sparse(table)}
+    for pending in list(_pending):
+        if id(pending.table) in expected:
+            pending.sparse = True

@@ -1,0 +1,73 @@
+"""One weight with its average."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from talweg.backend import Tensor, Variable, native
+from talweg.engine.gradients import along_rows
+
+Share: TypeAlias = Callable[[Tensor, Tensor, str], Tensor]
+"""(since, until, dtype) to the share in the average of a weight that was constant meanwhile."""
+
+
+@dataclass(eq=False)
+class Average:
+    """Swapping exchanges `weight` and `average`, so it needs no third copy.
+
+    Attributes:
+        row_clocks: For a table averaged lazily, the update that each row's average is as of.
+        stash: Stands in for the average in a swap with a half-precision weight, which rounds.
+    """
+
+    weight: Variable
+    average: Variable
+    dtype: str
+    row_clocks: Variable | None = None
+    stash: Variable | None = None
+
+    def read_weight(self) -> Tensor:
+        return native.tensor(native.read(self.weight), self.dtype)
+
+    def value(self, share: Share, now: Tensor) -> Tensor:
+        """The up-to-date average, in memory of its own, while not swapped."""
+        average = native.read(self.average)
+        if self.row_clocks is None:
+            return native.copy(average)
+        shares = share(native.cast_like(native.read(self.row_clocks), now), now, self.dtype)
+        return native.blend(average, self.read_weight(), along_rows(shares, len(average.shape)))
+
+    def swapped_value(self) -> Tensor:
+        return native.copy(native.read(self.weight if self.stash is None else self.average))
+
+    def catch_up(self, share: Share, now: Tensor) -> None:
+        if self.row_clocks is not None:
+            native.write(self.average, self.value(share, now))
+            self.set_clocks(now)
+
+    def set_clocks(self, now: Tensor) -> None:
+        zeros = native.zeros_like(native.read(self.row_clocks))
+        native.write(self.row_clocks, zeros + native.cast_like(now, zeros))
+
+    def catch_up_rows(self, ids: Tensor, share: Share, now: Tensor) -> Tensor:
+        """Fold in the rows' weights since their last change; return the ids to change them by."""
+        since = native.cast_like(native.read_rows(self.row_clocks, ids), now)
+        shares = along_rows(share(since, now, self.dtype), len(self.weight.shape))
+        weight = native.tensor(native.read_rows(self.weight, ids), self.dtype)
+        average = native.blend(native.read_rows(self.average, ids), weight, shares)
+        native.write_rows(self.average, ids, average)
+        ids = native.after([self.average], ids)
+        native.write_rows(self.row_clocks, ids, native.zeros_like(since) + now)
+        return ids
+
+    def fill_stash(self) -> None:
+        if self.stash is not None:
+            native.write(self.stash, native.read(self.average))
+
+    def swapped_pair(self) -> tuple[Variable, Variable]:
+        return self.weight, self.average if self.stash is None else self.stash
+
+    def forget_live_weight(self) -> None:
+        """While swapped, make the average the weight that training goes on from."""
+        weight, live = self.swapped_pair()
+        native.write(live, native.copy(native.read(weight)))

@@ -1,0 +1,152 @@
+"""Every private attribute that talweg needs, by name. A failure here means that one has moved."""
+
+import inspect
+import re
+from pathlib import Path
+
+import keras
+import pytest
+
+import talweg
+from support.arrays import native_sparse, variable
+
+pytestmark = pytest.mark.stack
+SOURCE = Path(talweg.__file__).parent
+OPTIMIZER_HOOKS = {
+    "_accumulated_gradients",
+    "_apply_weight_decay",
+    "_iterations",
+    "_learning_rate",
+    "_model_variables_moving_average",
+    "_trainable_variables",
+    "_trainable_variables_indices",
+    "_var_key",
+    "_variables",
+}
+
+
+@pytest.mark.parametrize("name", sorted(OPTIMIZER_HOOKS))
+def test_keras_optimizer(name):
+    optimizer = keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2)
+    optimizer.build([variable([1.0])])
+    assert hasattr(optimizer, name)
+
+
+def test_keras_nested_layers():
+    model = keras.Sequential([keras.layers.TimeDistributed(inner := keras.layers.Dense(1))])
+    assert inner in model._flatten_layers()
+
+
+def test_keras_checkpoint_callback():
+    assert callable(keras.callbacks.ModelCheckpoint._save_model)
+
+
+def test_keras_metric_direction():
+    assert keras.metrics.AUC()._direction == "up"
+
+
+def test_keras_function_arguments():
+    assert keras.metrics.CosineSimilarity(axis=0)._fn_kwargs == {"axis": 0}
+
+
+@pytest.mark.backend("tensorflow")
+def test_keras_logits():
+    logits = keras.ops.ones(1)
+    assert keras.activations.sigmoid(logits)._keras_logits is logits
+
+
+def test_keras_variable():
+    assert variable([1.0])._value is not None
+
+
+@pytest.mark.backend("jax")  # where models are sharded on every version of Keras
+def test_keras_layout():
+    assert variable([1.0])._layout is None
+
+
+def test_keras_scopes_know_the_scope_around_them():
+    with keras.StatelessScope() as outer, keras.StatelessScope() as inner:
+        assert inner.original_scope is outer
+        assert inner.state_mapping == {}
+
+
+@pytest.mark.backend("jax")
+def test_jax_tracer():
+    import jax
+
+    def inspect(x):
+        y = x + x
+        assert y.parent.in_tracers[0] is x
+        assert y.parent.outvars == [y.val]
+
+    jax.make_jaxpr(inspect)(1.0)
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("xla", [False, True])
+def test_tensorflow_xla_context(xla):
+    import tensorflow as tf
+
+    probe = tf.function(
+        lambda: tf.__internal__.get_enclosing_xla_context() is not None,
+        jit_compile=xla,
+        autograph=False,
+    )
+    assert bool(probe()) == xla
+
+
+@pytest.mark.backend("tensorflow")
+def test_tensorflow_determinism_and_checkpoint_hooks():
+    from tensorflow.python.framework.config import is_op_determinism_enabled
+
+    assert is_op_determinism_enabled() is False
+    assert list(variable([1.0])._serialize_to_tensors()) == ["VARIABLE_VALUE"]
+    assert callable(keras.Variable._restore_from_tensors)
+
+
+@pytest.mark.backend("torch")
+def test_torch_counts_assignments():
+    counter = variable(0.0)
+    before = counter.value._version
+    counter.assign(1.0)
+    assert counter.value._version > before
+
+
+@pytest.mark.backend("torch")
+def test_torch_unmerged_parts():
+    gradient = native_sparse([1, 1], [[1.0], [2.0]], 3)
+    assert gradient._indices().tolist() == [[1, 1]]
+    assert gradient._values().tolist() == [[1.0], [2.0]]
+
+
+@pytest.mark.backend("torch")
+def test_torch_storage_users_and_copies():
+    import torch
+
+    x = torch.zeros(2)
+    storage = x.untyped_storage()
+    assert torch._C._storage_Use_Count(storage._cdata) == 2
+    alias = x.numpy()
+    assert torch._C._storage_Use_Count(storage._cdata) == 3
+    torch._foreach_copy_([x], [torch.ones(2)])
+    assert alias.tolist() == [1, 1]
+
+
+@pytest.mark.backend("torch")
+def test_torch_compiler_takes_a_graph_and_its_inputs():
+    from torch import _inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    assert list(inspect.signature(_inductor.compile).parameters)[:2] == ["gm", "example_inputs"]
+    assert "_allow_non_fake_inputs" in inspect.signature(make_fx).parameters
+
+
+def test_hooks_and_frameworks_stay_in_their_places():
+    hook = re.compile(
+        rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_direction|_keras_logits|_layout|_value|_flatten_layers|_fn_kwargs)\b"
+    )
+    framework = re.compile(r"^\s*(import|from) (jax|tensorflow|torch)\b", re.MULTILINE)
+    for path in SOURCE.rglob("*.py"):
+        text = path.read_text()
+        assert path.name == "keras_private.py" or not hook.search(text), path
+        assert "backend" in path.relative_to(SOURCE).parts or not framework.search(text), path
