@@ -145,7 +145,7 @@ def write_fixtures(folder):
             "state": [x.tolist() for x in snapshot(optimizer.variables)],
             "later": stepped(optimizer, variables, slice(3, 5)),
         }
-    types = sorted(families()["optimizer"].kinds.keys() - {"multi_optimizer"})
+    types = sorted(families()["optimizer"].kinds.keys() - {"multi_optimizer", "partition"})
     block = {"optimizer": {"type": "adamw"}, "learning_rate": {"type": "constant"}, "swa": {}}
     for name, content in [
         ("expected", expected),

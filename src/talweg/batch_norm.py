@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from talweg._core import keras_private, keras_versions
+from talweg._core.watching import own_writes
 from talweg.backend import Tensor, native
 
 
@@ -44,14 +45,18 @@ def refresh_batch_norm(
         for layer in layers:
             layer.momentum = 0.0  # each batch leaves exactly its own statistics
         probe = _Probe(model, lambda: statistics)
-        sizes, *per_batch = probe.run(_inputs(model, data), batch_size, verbose, steps)
+        with own_writes():
+            sizes, *per_batch = probe.run(_inputs(model, data), batch_size, verbose, steps)
     finally:
         for layer, momentum in zip(layers, momenta, strict=True):
             layer.momentum = momentum
-        for variable, value in state:
-            variable.assign(value)
-    for variable, values in zip(statistics, per_batch, strict=True):
-        variable.assign(np.average(values.astype("float64"), axis=0, weights=sizes))
+        with own_writes():
+            for variable, value in state:
+                variable.assign(value)
+    # Statistics for swapped-in averages are not those that training is to go on from.
+    with own_writes():
+        for variable, values in zip(statistics, per_batch, strict=True):
+            variable.assign(np.average(values.astype("float64"), axis=0, weights=sizes))
 
 
 def _inputs(model: Any, data: Any) -> Any:

@@ -13,9 +13,10 @@ import numpy as np
 
 from talweg._core import checks
 from talweg._core.notices import TalwegWarning
-from talweg.optimizers import Lookahead, LossScaleOptimizer, Transformed
+from talweg._core.watching import own_writes
+from talweg.optimizers.copying import fresh_copy
 from talweg.schedules.plotting import new_axes
-from talweg.wrappers.base import unwrapped
+from talweg.wrappers.nesting import unwrapped
 
 _SMOOTHING = 0.8
 _DIVERGED = 3  # how far the loss may rise above its lowest, in units of the first loss
@@ -84,9 +85,10 @@ def find_learning_rate(
     sweep = _Sweep(
         rates, keras.utils.Progbar(steps, verbose=verbose, stateful_metrics=["rate", "loss"])
     )
-    with _put_back(model), warnings.catch_warnings():
+    with own_writes(), _put_back(model), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The epoch clock|`shuffle=True`")
-        model.optimizer, model.steps_per_execution = _fresh_copy(model.optimizer, rates[0]), 1
+        model.optimizer = fresh_copy(model.optimizer, model.trainable_variables, rates[0])
+        model.steps_per_execution = 1
         model.train_function = None
         epochs = 1 if isinstance(x, Iterator) else steps
         model.fit(x, y, batch_size, epochs, verbose=0, callbacks=[sweep], sample_weight=weights)
@@ -102,24 +104,6 @@ def find_learning_rate(
     if verbose and suggestion:
         print(f"Suggested learning rate: {suggestion:.2g}")
     return RangeTest(rates[: len(sweep.losses)], sweep.losses, sweep.smoothed, suggestion)
-
-
-def _fresh_copy(optimizer: Any, rate: float) -> Any:
-    """With the wrappers that shape a step, and without those that only watch."""
-    *wrappers, innermost = unwrapped(optimizer)
-    with warnings.catch_warnings(action="ignore"):  # about a rate that is a lambda
-        config = innermost.get_config()
-    if "learning_rate" not in config:
-        raise ValueError(f"{type(innermost).__name__} has no one learning rate to find.")
-    copy = type(innermost).from_config(config | {"learning_rate": rate})
-    for wrapper in reversed(wrappers):
-        if isinstance(wrapper, Transformed):
-            copy = Transformed(copy, wrapper.gradient_transformers)
-        elif isinstance(wrapper, Lookahead):
-            copy = Lookahead(copy, wrapper.sync_period, wrapper.slow_step_size)
-        elif isinstance(wrapper, keras.optimizers.LossScaleOptimizer):
-            copy = LossScaleOptimizer(copy, wrapper.initial_scale)
-    return copy
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import talweg
 from support.arrays import assert_close, tensor, variable
 from talweg import optimizers
 from talweg.config import ConfigError, OptimizerFactory, catalogue, json_schema, load
-from talweg.wrappers.base import unwrapped
+from talweg.wrappers.nesting import unwrapped
 
 BASE = {"optimizer": {"type": "sgd"}, "learning_rate": {"type": "constant"}}
 REQUIRED = {

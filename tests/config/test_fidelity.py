@@ -17,7 +17,7 @@ from support.streams import gradients, initial_variables, run
 from talweg.config import ConfigError, build_detection_optimizer, load
 from talweg.config.explaining import as_yaml
 from talweg.optimizers import LAMB, AdamWeightDecay, ExponentialMovingAverage
-from talweg.wrappers.base import unwrapped
+from talweg.wrappers.nesting import unwrapped
 
 TESTS = Path(__file__).parents[1]
 REAL = TESTS.parents[1] / "shared" / "configs"

@@ -12,7 +12,7 @@ from support.catalogue import RULES, each_in_full, in_full
 from talweg.backend import native
 from talweg.engine import RuleOptimizer
 from talweg.optimizers import SGD, Adam, EpochClock, MovingAverage, RectifiedAdam
-from talweg.wrappers.base import unwrapped
+from talweg.wrappers.nesting import unwrapped
 
 SHAPES = [(), (3,), (4, 3), (2, 3, 2), (3,), (3, 3)]
 LARGE = [*SHAPES, (260, 260), *[(60_000,)] * 36]  # more than one block, and than one bucket
@@ -34,7 +34,7 @@ def fused(monkeypatch):
 
 def unfused(optimizer):
     for layer in unwrapped(optimizer):
-        layer.jit_compile = "never"
+        vars(layer)["jit_compile"] = "never"  # past the check, for the spy alone
     return optimizer
 
 

@@ -8,6 +8,8 @@ import pytest
 
 import talweg
 from talweg.engine import RuleOptimizer
+from talweg.engine.parts import SPANNING_OPTIONS
+from talweg.wrappers.base import OptimizerWrapper
 
 EXPORTED = {name: getattr(talweg.optimizers, name) for name in talweg.optimizers.__all__}
 EXPORTED = {name: cls for name, cls in EXPORTED.items() if not inspect.isabstract(cls)}
@@ -99,15 +101,26 @@ def _around_keras(names, learning_rate=0.0625, lazy=None, **options):
 WRAPPER_NAMES = [
     name + "-EpochClock" * (name == "EpochLossScaleOptimizer")
     for name, cls in EXPORTED.items()
-    if not issubclass(cls, RuleOptimizer)
+    if issubclass(cls, OptimizerWrapper)
 ]
 NESTED = "LossScaleOptimizer-SkipNonFinite-Lookahead-EpochClock-MovingAverage"
 WRAPPERS = {name: partial(_around_adam, name) for name in [*WRAPPER_NAMES, NESTED]}
+
+
+def _partition(learning_rate=0.0625, lazy=False, **options):
+    """The options that span the parts go to the whole, and the others to each part."""
+    spanning = {name: options.pop(name) for name in (*SPANNING_OPTIONS, "name") if name in options}
+    table = talweg.optimizers.Adam(learning_rate, lazy=lazy, **options)
+    rest = talweg.optimizers.Adam(learning_rate, **options)
+    return talweg.optimizers.Partition({"embeddings": table}, rest, **spanning)
+
+
 ALL = RULES | WRAPPERS
 # Going through a model is slow, so there each class comes once, with its last arguments. The two
 # additions take gradients as Keras does.
 ALL_UNDER_FIT = dict({name.split("-")[0]: (name, make) for name, make in RULES.items()}.values())
 ALL_UNDER_FIT |= WRAPPERS | {
+    "Partition": _partition,
     "KerasLossScale-SWA-Lookahead": partial(_around_adam, "KerasLossScale-SWA-Lookahead"),
     "MovingAverage-Lookahead-KerasSGD": partial(_around_keras, "MovingAverage-Lookahead"),
 }

@@ -10,7 +10,7 @@ from support.arrays import snapshot
 from support.catalogue import NESTED, wrap
 from support.models import Fixed, data
 from talweg.optimizers import LazyAdam, MovingAverage
-from talweg.wrappers.base import find
+from talweg.wrappers.nesting import find
 
 ROWS, WIDTH, BATCH = 125_002, 4, 4  # large enough for a slow path to warn
 DECAY = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)

@@ -21,14 +21,32 @@ def learning_rate_source(optimizer: Any) -> Any:
 
 
 @contextmanager
-def schedule_replaced(optimizer: Any, schedule: Any) -> Iterator[None]:
-    """Stand in for a schedule, past the public setter and whatever a subclass adds to that."""
+def twin(optimizer: Any, rate: Tensor | None, replaced: dict[str, Any]) -> Iterator[Any]:
+    """A second object with the optimizer's very variables, but another rate or other attributes.
+
+    The optimizer itself stays as it is for whoever else reads it, such as a thread that saves it.
+    What the twin's own methods set, such as a count kept in Python, is set on it afterwards.
+    """
+    if rate is not None:
+        replaced = replaced | {"_learning_rate": lambda: rate}
+    other = object.__new__(type(optimizer))
+    given = vars(optimizer) | replaced
+    vars(other).update(given)
+    yield other
+    for name, value in vars(other).items():
+        if name not in replaced and (name not in given or given[name] is not value):
+            vars(optimizer)[name] = value
+
+
+@contextmanager
+def schedule_fixed_at(optimizer: Any, step: Tensor) -> Iterator[None]:
+    """Only for the released hook `rate_scope`."""
     original = optimizer._learning_rate
-    object.__setattr__(optimizer, "_learning_rate", schedule)
+    vars(optimizer)["_learning_rate"] = lambda: original(step)
     try:
         yield
     finally:
-        object.__setattr__(optimizer, "_learning_rate", original)
+        vars(optimizer)["_learning_rate"] = original
 
 
 def built_variables(optimizer: Any) -> list[Variable]:
@@ -41,13 +59,30 @@ def position(optimizer: Any, variable: Variable) -> int | None:
     return place
 
 
-def accumulators(optimizer: Any) -> list[Variable]:
-    return list(optimizer._accumulated_gradients)
+def accumulators(optimizer: Any) -> dict[int, Variable]:
+    """By the `id` of their weights."""
+    sums = getattr(optimizer, "_accumulated_gradients", ())
+    return dict(zip(map(id, optimizer._trainable_variables), sums, strict=False))
+
+
+def default_part(multi_optimizer: Any) -> Any:
+    """The optimizer of the variables that no pattern matches, if there is such a one."""
+    return getattr(multi_optimizer._optimizer_map, "default_optimizer", None)
+
+
+def part_for(multi_optimizer: Any, variable: Variable) -> Any:
+    """The optimizer that would update the variable, also before the build."""
+    return multi_optimizer._optimizer_map(variable)
+
+
+def part_place(multi_optimizer: Any, variable: Variable) -> int:
+    """Which of `multi_optimizer.optimizers` updates the variable."""
+    return int(multi_optimizer._var_to_optimizer_idx[multi_optimizer._var_key(variable)])
 
 
 def ema_averages(optimizer: Any) -> list[Variable]:
     """The averages of `use_ema`, which `keras.callbacks.SwapEMAWeights` looks for too."""
-    return list(optimizer._model_variables_moving_average)
+    return list(getattr(optimizer, "_model_variables_moving_average", ()))
 
 
 def layout(variable: Variable) -> Any:
@@ -69,6 +104,12 @@ def all_layers(model: Any) -> list[Any]:
 def is_detached(optimizer: Any) -> bool:
     """Whether JAX's `fit` holds the state; it never hands it back if its first step fails."""
     return any(variable._value is None for variable in optimizer.variables)
+
+
+def holds_value(variable: Variable) -> bool:
+    """False while JAX's `fit` has the value, and once a compiled step has used it up."""
+    value = variable._value
+    return value is not None and not (hasattr(value, "is_deleted") and value.is_deleted())
 
 
 def with_logits(function: Callable[[Tensor], Tensor], prediction: Tensor) -> Tensor:

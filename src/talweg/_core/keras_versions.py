@@ -17,6 +17,12 @@ def missing_optimizers() -> dict[str, str]:
     return {name: since for name, since in first_in.items() if not hasattr(keras.optimizers, name)}
 
 
+def is_multi_optimizer(optimizer: Any) -> bool:
+    """Whether it is Keras's `MultiOptimizer`, with the `apply` that Keras gave it."""
+    cls = getattr(keras.optimizers, "MultiOptimizer", None)
+    return cls is not None and isinstance(optimizer, cls) and type(optimizer).apply is cls.apply
+
+
 def sync_state(model: Any) -> None:
     """Bring the values back to the variables: within an epoch, JAX's `fit` keeps them to itself."""
     if keras.backend.backend() != "jax":

@@ -1,6 +1,7 @@
 """`tfa.callbacks.AverageModelCheckpoint`."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ import keras
 from talweg._core import checks, keras_private
 from talweg.addons.uncovered import refusal
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
-from talweg.wrappers.base import find
+from talweg.wrappers.nesting import find_all
 
 __all__ = ["AverageModelCheckpoint"]
 __getattr__ = refusal("tfa.callbacks")
@@ -28,21 +29,25 @@ class AverageModelCheckpoint(keras_private.SaveHook, keras.callbacks.ModelCheckp
         super().__init__(filepath, *arguments, **keywords)
         self.update_weights = checks.flag("update_weights", update_weights)
 
-    def _averaging(self) -> Any:
-        optimizer = find(self.model.optimizer, AveragedOptimizerWrapper)  # type: ignore[type-abstract]
-        if optimizer is None:
+    def _averaging(self) -> list[AveragedOptimizerWrapper]:
+        optimizers = find_all(self.model.optimizer, AveragedOptimizerWrapper)  # type: ignore[type-abstract]
+        if not optimizers:
             raise TypeError(
                 "AverageModelCheckpoint needs an averaging optimizer, such as `MovingAverage` or "
                 f"`SWA`. Received: {self.model.optimizer!r}"
             )
-        return optimizer
+        return optimizers
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         self._averaging()
 
-    def while_saving(self) -> AbstractContextManager[Any]:
-        if self.update_weights:
-            self._averaging().assign_average_vars(self.model.trainable_variables)
-        scope: AbstractContextManager[Any] = self._averaging().averaged()
-        return nullcontext() if self.update_weights else scope
+    @contextmanager
+    def while_saving(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self._averaging():
+                if self.update_weights:
+                    optimizer.assign_average_vars(self.model.trainable_variables)
+                else:
+                    stack.enter_context(optimizer.averaged())
+            yield

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import keras
 from keras import ops
 
-from talweg.backend import self_placing
+from talweg.backend import self_placing, uncompiled
 from talweg.backend.protocol import Function, Tensor, Variable
 
 absolute = ops.absolute
@@ -81,6 +81,10 @@ def has_value(variable: Variable) -> bool:
     return True
 
 
+def was_restored(variables: Sequence[Variable]) -> bool:
+    return False
+
+
 def read(variable: Variable) -> Tensor:
     return ops.convert_to_tensor(variable)
 
@@ -106,6 +110,17 @@ def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -
             held = copy(read(first))
             write(first, read(second))
             write(second, held)
+
+
+def is_tracing() -> bool:
+    return False
+
+
+is_within_step = is_tracing
+
+
+def compiled_settings() -> uncompiled.Settings:
+    return uncompiled.Settings(tensor)
 
 
 def summed_replicas() -> int:

@@ -47,6 +47,19 @@ Runner: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Does a `FusedJob`, given an input for each set, and the scalars."""
 
 
+class CompiledSettings(Protocol):
+    """Sees to it that no compiled step goes on with one optimizer's outdated settings."""
+
+    def note_use(self) -> None:
+        """The current step has the settings built in, if it is being traced."""
+
+    def number(self, name: str, value: float, dtype: str) -> Tensor:
+        """A setting as a scalar that follows `change`, also within a compiled step."""
+
+    def change(self, name: str, value: Any) -> None:
+        """From here on, an outdated step is traced anew, or else refuses to run."""
+
+
 class Backend(Protocol):
     """Implemented by the modules `jax`, `tensorflow` and `torch`; in part by `inference`."""
 
@@ -140,6 +153,9 @@ class Backend(Protocol):
     def has_value(self, variable: Variable) -> bool:
         """Whether the variable has been initialized; call it within `eagerly`."""
 
+    def was_restored(self, variables: Sequence[Variable]) -> bool:
+        """Whether a checkpoint that was waiting for these new, zero variables has filled them."""
+
     def read(self, variable: Variable) -> Tensor:
         """The variable's value. On torch it shares the variable's memory."""
 
@@ -151,6 +167,18 @@ class Backend(Protocol):
 
     def has_static_shapes(self, variable: Variable) -> bool:
         """Whether no shape in the current step of this variable may depend on a value."""
+
+    def is_tracing(self) -> bool:
+        """Whether operations are recorded for later, rather than run."""
+
+    def is_within_step(self) -> bool:
+        """Whether this code is being traced, or is run by one of several replicas."""
+
+    def branches_freely(self, condition: Tensor) -> bool:
+        """Whether `choose` on this scalar would not have to wait for a device."""
+
+    def compiled_settings(self) -> CompiledSettings:
+        """A new one, for one optimizer."""
 
     def can_fuse_now(self) -> bool:
         """Whether a `Runner` may be made or used in the current scope."""

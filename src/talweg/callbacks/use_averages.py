@@ -10,7 +10,7 @@ from talweg._core.notices import TalwegWarning
 from talweg.batch_norm import refresh_batch_norm
 from talweg.engine.building import build_optimizer
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
-from talweg.wrappers.base import find
+from talweg.wrappers.nesting import find_all
 
 
 class UseAverages(keras.callbacks.Callback):
@@ -37,48 +37,52 @@ class UseAverages(keras.callbacks.Callback):
         self._swapped_for_call = False
         self._swapped_for_epoch = False
 
-    def _optimizer(self) -> AveragedOptimizerWrapper:
+    def _optimizers(self) -> list[AveragedOptimizerWrapper]:
+        """One, or one for each part that averages."""
         # On JAX, reading `self.model` also brings the variables back from the compiled loop.
-        optimizer = find(self.model.optimizer, AveragedOptimizerWrapper)  # type: ignore[type-abstract]
-        if optimizer is None:
+        build_optimizer(self.model)
+        optimizers = find_all(self.model.optimizer, AveragedOptimizerWrapper)  # type: ignore[type-abstract]
+        if not optimizers:
             raise ValueError(
                 "UseAverages needs an averaging optimizer, such as `MovingAverage(optimizer)`. "
                 f"Received: {self.model.optimizer!r}"
             )
-        build_optimizer(self.model)
-        optimizer.follow(self.model)
-        return optimizer
+        for optimizer in optimizers:
+            optimizer.follow(self.model)
+        return optimizers
 
     def _swap_in(self) -> bool:
-        optimizer = self._optimizer()
-        if optimizer.swapped:
-            return False
-        optimizer.swap_weights()
-        if self.refresh_data is not None:
-            optimizer.keep_live_non_trainable()
-            refresh_batch_norm(self.model, self.refresh_data, verbose=0)
-        return True
-
-    def _swap_out(self) -> None:
-        optimizer = self._optimizer()
-        if optimizer.swapped:
+        waiting = [optimizer for optimizer in self._optimizers() if not optimizer.swapped]
+        for optimizer in waiting:
             optimizer.swap_weights()
+        if waiting and self.refresh_data is not None:
+            waiting[-1].keep_live_non_trainable()
+            refresh_batch_norm(self.model, self.refresh_data, verbose=0)
+        return bool(waiting)
+
+    def _swap_out(self, to_train: bool) -> None:
+        for optimizer in reversed(self._optimizers()):
+            if to_train:
+                optimizer._swap_out_to_train()
+            elif optimizer.swapped:
+                optimizer.swap_weights()
         self._swapped_for_epoch = False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._averages_non_trainable = self._optimizer().averages_non_trainable
+        self._averages_non_trainable = any(o.averages_non_trainable for o in self._optimizers())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._in_epoch = True
-        self._swap_out()
+        self._swap_out(to_train=True)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._swapped_for_epoch:  # the data had more batches than it announced
-            self._swap_out()
+            self._swap_out(to_train=True)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._averages_non_trainable:
-            self._optimizer().update_non_trainable()
+            for optimizer in self._optimizers():
+                optimizer.update_non_trainable()
         steps = self.params.get("steps")
         if steps and batch + 1 >= steps:
             self._swapped_for_epoch = self._swap_in()
@@ -99,7 +103,7 @@ class UseAverages(keras.callbacks.Callback):
 
     def on_test_end(self, logs: Any = None) -> None:
         if self._swapped_for_call:
-            self._swap_out()
+            self._swap_out(to_train=False)
 
     on_predict_begin = on_test_begin
     on_predict_end = on_test_end

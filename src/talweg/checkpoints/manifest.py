@@ -12,7 +12,7 @@ import h5py
 import keras
 
 from talweg.backend import Variable
-from talweg.wrappers.base import unwrapped
+from talweg.wrappers.nesting import unwrapped
 
 Manifest: TypeAlias = dict[str, Any]
 

@@ -1,5 +1,6 @@
 """Writing a model to a Keras file, and reading it back strictly."""
 
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,7 +16,7 @@ from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints.manifest import Manifest, optimizer_of
 from talweg.engine.base import RowAwareOptimizer
 from talweg.engine.building import build_optimizer
-from talweg.wrappers.base import unwrapped
+from talweg.engine.storage import RATE_IS_LOADED
 
 Writer = Callable[[Path], None]
 
@@ -84,10 +85,6 @@ def check_weights(model: Any, path: str) -> Manifest:
 
 
 def load_weights(model: Any, path: str) -> None:
-    for optimizer in unwrapped(optimizer_of(model)):
-        if isinstance(optimizer, RowAwareOptimizer):
-            optimizer.settle()
-            break
     with optimizers_hidden(model):
         model.load_weights(path)
 
@@ -104,7 +101,9 @@ def load(model: Any, path: str, needs_optimizer: bool) -> Manifest:
     ready(model, with_optimizer=saved)
     _refuse(path, manifests.training_difference(manifest, model, saved and compiled))
     if saved and compiled:
-        model.load_weights(path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", RATE_IS_LOADED)  # that is what a resume is for
+            model.load_weights(path)
     else:
         load_weights(model, path)
     for variable, seed in zip(manifests.seed_variables(model), manifest["seeds"], strict=True):

@@ -13,7 +13,7 @@ import numpy as np
 from talweg._core import keras_private
 from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints import model_files
-from talweg.wrappers.base import OptimizerWrapper
+from talweg.engine.base import RowAwareOptimizer
 
 Answer = tuple[Any, str, Callable[..., Any]]
 """An object, the name of one of its methods, and what is to stand in for that."""
@@ -58,8 +58,8 @@ def _parts(model: Any) -> list[Any]:
     pending = list(parts.values())
     while pending:
         owner = pending.pop()
-        if isinstance(owner, OptimizerWrapper):
-            continue  # it stores the inner optimizer's state itself
+        if isinstance(owner, RowAwareOptimizer):
+            continue  # it stores the state of the optimizers that it holds
         for value in vars(owner).values():
             for part in value if isinstance(value, list | tuple) else (value,):
                 is_part = isinstance(part, keras.optimizers.Optimizer | keras.metrics.Metric)

@@ -4,18 +4,18 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import keras
 
 from talweg import optimizers, schedules, transforms
 from talweg._core import checks, keras_versions
-from talweg.config import garden
-from talweg.config.fields import Block, Nested, model_of
+from talweg.config import garden, partitions
+from talweg.config.fields import model_of
 from talweg.config.kinds import Family, Kind, unnamed
 from talweg.engine import RuleOptimizer
 from talweg.engine.epochs import EpochCounting
-from talweg.wrappers.base import find
+from talweg.wrappers.nesting import find
 
 Constructor = TypeVar("Constructor", bound=Callable[..., Any])
 
@@ -46,18 +46,6 @@ _RELEASED_AS_KERAS_CLASSES = (
 
 TRANSFORMERS = "gradient_transformers"
 BLOCK_KEYS = (*CHOICES, TRANSFORMERS, *WRAPPERS)
-
-
-class MultiOptimizer(Block):
-    """Keras's `MultiOptimizer`: an optimizer for each path pattern, all on one schedule."""
-
-    default_optimizer: Annotated[Any, Nested("optimizer")]
-    optimizer_map: Annotated[Any, Nested("optimizer", "mapping")]
-
-
-def _multi(rate: Any, /, default_optimizer: Any, optimizer_map: Any, name: str | None) -> Any:
-    by_path = keras.optimizers.OptimizerMap(default_optimizer, optimizer_map)
-    return keras.optimizers.MultiOptimizer(by_path, name=name)
 
 
 def _snake_case(name: str) -> str:
@@ -110,9 +98,10 @@ def families() -> dict[str, Family]:
     _add_classes(optimizer, "keras", first, _optimizer_kind)
     _add_classes(optimizer, "talweg", _subclasses(optimizers, RuleOptimizer), _optimizer_kind)
     _add_classes(optimizer, "keras", [c for c in with_rate if c not in first], _optimizer_kind)
+    optimizer.add("partition", partitions.PARTITION, "talweg_partition")
     missing = keras_versions.missing_optimizers()
     if "MultiOptimizer" not in missing:
-        optimizer.add("multi_optimizer", Kind(MultiOptimizer, _multi), "keras_multi_optimizer")
+        optimizer.add("multi_optimizer", partitions.MULTI_OPTIMIZER, "keras_multi_optimizer")
     for name, version in missing.items():
         reason = f"it needs Keras {version} or later, and this is Keras {keras.version()}."
         for prefix in ("", "keras_"):

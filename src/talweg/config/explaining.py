@@ -12,7 +12,7 @@ from talweg.config.document import Stack
 from talweg.config.errors import KeyPath, dotted
 from talweg.config.factory import OptimizerFactory
 from talweg.config.garden import CLIP_FIELDS
-from talweg.wrappers.base import unwrapped
+from talweg.wrappers.nesting import unwrapped
 
 _DEFAULT_LENGTH = 1000
 _STEP_COUNTS = ("steps", "boundaries", "offset", "start_step", "step_size")
@@ -36,7 +36,7 @@ def explanation(factory: OptimizerFactory) -> dict[str, Any]:
     if sources.training_stack:
         stack, tree = sources.training_stack, sources.training
     schedule = factory.build_learning_rate()
-    rates = [[step, float(f"{float(schedule(step)):.7g}")] for step in telling_steps(factory)]
+    rates = [[step, float(f"{float(schedule(step)):.7g}")] for step in steps_to_show(factory)]
     return {
         "optimizer": [type(layer).__name__ for layer in unwrapped(factory.build_optimizer())],
         "config": block,
@@ -55,7 +55,7 @@ def _origins(stack: Stack, tree: Any) -> dict[str, str]:
     return {key: layer.name for key, layer in found.items() if layer and layer is not stack.main}
 
 
-def telling_steps(factory: OptimizerFactory) -> list[int]:
+def steps_to_show(factory: OptimizerFactory) -> list[int]:
     """The start, both sides of each turn of the schedule, and the quarters of the run."""
     block = factory.to_dict()
     fields = dict(leaves({key: block[key] for key in ("learning_rate", "warmup")}))

@@ -111,7 +111,9 @@ def _block(document: Document) -> Document | None:
     wanted = {(): ["trainer", "optimizer_config", "train_config", *BLOCK_KEYS]}
     for path, known in (*wanted.items(), (("trainer",), ["optimizer_config"])):
         keys = lookup(tree, path)
-        for key in keys if isinstance(keys, dict) else ():
+        if not isinstance(keys, dict):
+            continue
+        for key in keys:
             if key not in known and nearest(key, known, cutoff=0.85):
                 message = f"unknown key {quoted(key)}. {suggestion(key, known)}"
                 raise ConfigError(document.problem(message, (*path, key)))

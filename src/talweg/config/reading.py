@@ -126,7 +126,9 @@ def _parsed(text: str, suffix: str) -> Document:
             problems += error.problems
     problem = problems[0]
     # Quoted, the line shows what an editor hides, such as a no-break space.
-    for shown in text.split("\n")[problem.line - 1 : problem.line] if problem.line else ():
+    lines = text.split("\n")
+    if problem.line and problem.line <= len(lines):
+        shown = lines[problem.line - 1]
         problem = problem._replace(message=f"{problem.message} The line is {quoted(shown)}")
     raise ConfigError(problem)
 

@@ -15,6 +15,7 @@ import keras
 from talweg._core import keras_private
 from talweg._core.notices import is_large
 from talweg.backend import Tensor, Variable, native
+from talweg.engine.context import Context
 from talweg.engine.gradients import Gradient, TouchedRows, along_rows
 from talweg.engine.parameter import Parameter, Update
 
@@ -37,6 +38,9 @@ class RowLog:
         native.write_rows(self.ids, places % self.capacity, ids)
         added = count + native.cast_like(native.tensor(length), count)
         native.write(self.count, native.minimum(added, self.capacity + 1))
+
+    def clear(self) -> None:
+        native.write(self.count, native.zeros_like(native.read(self.count)))
 
     def give_up(self) -> None:
         native.write(self.count, native.zeros_like(native.read(self.count)) + self.capacity + 1)
@@ -62,7 +66,9 @@ class RowLog:
 class Accumulation:
     def __init__(self, optimizer: Any, parameters: list[Parameter]) -> None:
         self.steps = optimizer.gradient_accumulation_steps
-        self.sums = dict(zip(parameters, keras_private.accumulators(optimizer), strict=True))
+        self._run_if = optimizer._run_if
+        sums = keras_private.accumulators(optimizer)
+        self.sums = {parameter: sums[id(parameter.variable)] for parameter in parameters}
         self.logs = {}
         for parameter in filter(lambda parameter: parameter.is_table, parameters):
             ids = optimizer._add_integer_a_row(parameter.variable, "touched")
@@ -93,24 +99,43 @@ class Accumulation:
         self,
         gradients: Mapping[Parameter, Gradient],
         calls: Tensor,
-        run_if: Callable[[Tensor, Callable[[], None]], None],
-        update: Callable[[list[Update]], None],
-    ) -> None:
-        """Take a micro-batch, and after the last of them call `update` with the means."""
+        update: Callable[[list[Update]], Any],
+        context: Context,
+    ) -> Tensor:
+        """Take a micro-batch. After the last one, call `update` with the means, and say so."""
         reaches, is_due = self.add(gradients), (calls + 1) % self.steps == 0
+        trained = [p for p in self.sums if id(p.variable) not in context.frozen]
+        for parameter in self.sums:
+            if id(parameter.variable) in context.frozen:
+                self._drop_pending(parameter)
 
         def finish(reaches: Mapping[Parameter, Tensor]) -> None:
-            update([self._take_mean(p, reaches.get(p), gradients) for p in self.sums])
+            update([self._take_mean(p, reaches.get(p), gradients) for p in trained])
             for log in self.logs.values():
-                native.write(log.count, native.zeros_like(native.read(log.count)))
+                log.clear()
 
+        is_left = is_due
         if reaches:
             counts = {p: native.tensor(native.read(self.logs[p].count), "int32") for p in reaches}
             fits = [counts[p] <= native.tensor(reach, "int32") for p, reach in reaches.items()]
             is_logged = reduce(operator.and_, fits)
-            run_if(is_due & is_logged, partial(finish, reaches))
-            is_due = is_due & ~is_logged
-        run_if(is_due, partial(finish, {}))
+            self._run_if(is_due & is_logged, partial(finish, reaches), context)
+            is_left = is_due & ~is_logged
+        self._run_if(is_left, partial(finish, {}), context)
+        return is_due
+
+    def _drop_pending(self, parameter: Parameter) -> None:
+        """A frozen weight stays as it is, also once it is unfrozen."""
+        total, log = self.sums[parameter], self.logs.get(parameter)
+
+        def drop() -> None:
+            native.write(total, native.zeros_like(native.read(total)))
+
+        if log is None:
+            drop()
+        else:
+            native.run_if(native.read(log.count) > 0, drop, [total])
+            log.clear()
 
     def _take_mean(
         self, parameter: Parameter, reach: Tensor | None, latest: Container[Any]
@@ -128,7 +153,7 @@ class Accumulation:
         summed = native.read(total)
         mean = native.copy(summed) if parameter.is_overwritten else summed / self.steps
         native.write(total, native.zeros_like(summed))
-        update = Update.of(parameter, mean)
+        update = Update.of(parameter, mean, {})
         if parameter.is_table or parameter in latest:
             return update
         # It may have had a gradient in an earlier micro-batch; if not, it stays as it is.

@@ -3,79 +3,120 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any
 
 import keras
+import numpy as np
 
 from talweg._core import keras_private
 from talweg._core.notices import Notices
 from talweg._core.variables import layout_like, path_of, widest_dtype, working_dtype
+from talweg._core.watching import own_writes
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import rounding
+from talweg.engine.context import Context, Pairs
 from talweg.engine.gradients import Rows, checked
-from talweg.engine.storage import NamedState, Storage
+from talweg.engine.options import LearningRate
+from talweg.engine.released_hooks import ReleasedHooks, own_stage, waiting_context
+from talweg.engine.settings import is_same, setting_names
+from talweg.engine.storage import Storage
 
-Pairs: TypeAlias = list[tuple[Any, Variable]]
 
+class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
+    """A Keras optimizer that accepts row-sparse gradients, and is a `Stage`.
 
-class RowAwareOptimizer(keras.optimizers.Optimizer):
-    """A Keras optimizer that accepts row-sparse gradients.
-
-    A subclass creates its state in `build_state` and takes its step in `apply_pairs`.
+    A subclass creates its state in `build_state` and takes its step in `_step`.
     """
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._notices = Notices()
-        self._storage = Storage()
+        self._storage = Storage(self, self._notices)
+        self._settings = native.compiled_settings()
         self._started = False
         native.start_counter(keras_private.call_counter(self))
 
-    def build_state(self, variables: list[Variable]) -> None:
-        raise NotImplementedError
+    @property
+    def learning_rate(self) -> Tensor:
+        return self._get_rate(waiting_context(self))
 
-    def apply_pairs(self, pairs: Pairs) -> None:
-        """Take (gradient, variable) pairs: none is None, and replicas are already summed."""
-        raise NotImplementedError
+    @learning_rate.setter
+    def learning_rate(self, value: LearningRate) -> None:
+        self.set_learning_rate(value)
 
-    def tables(self) -> list[Variable]:
-        """The variables that are updated lazily; none before the optimizer is built."""
-        raise NotImplementedError
+    def set_learning_rate(self, value: LearningRate) -> None:
+        """Under a schedule, a number scales the schedule so that it gives that rate now."""
+        self._set_rate(value, waiting_context(self))
 
-    def quiet_tables(self) -> list[Variable]:
-        """The tables whose rows change only when a gradient has them, or after `settle`."""
-        raise NotImplementedError
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_change = name in vars(self) and name in setting_names(type(self))
+        if not is_change or "_started" not in vars(self):
+            super().__setattr__(name, value)
+            return
+        old, value = vars(self)[name], value.item() if isinstance(value, np.generic) else value
+        if not is_same(old, value):
+            self._change_setting(name, old, value)
 
-    def settle(self) -> None:
-        """Bring lazily kept state up to date, because weights are about to be overwritten."""
+    def _change_setting(self, name: str, old: Any, value: Any) -> None:
+        """The next step has the new value; or else this raises, and the old one stays."""
+        if self.built:
+            self._catch_up()  # for the steps that had the old value
+        super().__setattr__(name, value)
+        try:
+            self._accept_setting(name, old)
+        except ValueError:
+            super().__setattr__(name, old)
+            raise
+        self._settings.change(name, getattr(self, name))
+
+    def _accept_setting(self, name: str, old: Any) -> None:
+        """Raise a `ValueError` if the setting's new value is bad, or does not fit the state."""
+
+    def _refuse_after_build(self, name: str) -> None:
+        if self.built:
+            raise ValueError(
+                f"`{name}` decides which state {type(self).__name__} keeps, and that is built. "
+                f"Create a new optimizer instead. Received: {name}={getattr(self, name)!r}"
+            )
 
     def build(self, variables: Iterable[Variable]) -> None:
         if self.built:
             return
         variables = list(variables)
-        with native.eagerly():
+        with native.eagerly(), own_writes():
             self._storage.before_build = self.stored_variables()
             super().build(variables)
             self._widest_dtype = widest_dtype(variables)
             self.build_state(variables)
-        self.start()
+        self._start()
 
-    def start(self) -> None:
-        """Give the state its first values, as soon as the weights have theirs.
+    def _build(self, variables: list[Variable], holder: Any) -> None:
+        self.build(variables)
 
-        A weight created while TensorFlow traces a step gets its value only for the second trace.
-        """
+    def build_state(self, variables: list[Variable]) -> None:
+        raise NotImplementedError
+
+    def _start(self) -> None:
+        # A weight created while TensorFlow traces a step gets its value only for the second trace.
         if self._started:
             return
-        with native.eagerly():
+        with native.eagerly(), own_writes():
             if all(map(native.has_value, keras_private.built_variables(self))):
                 self.start_state()
                 self._started = True
-                if waiting := self._storage.take_waiting():
-                    self.load_own_variables(waiting)
+                self._storage.finish_loading()
 
     def start_state(self) -> None:
         """Set the state that starts from the weights."""
+        super()._start()
+
+    def add_variable_from_reference(
+        self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
+    ) -> Variable:
+        if name == "gradient_accumulator":  # Keras would sum in half precision
+            return self.add_slot(reference_variable, name)
+        return super().add_variable_from_reference(reference_variable, name, initializer)
 
     def add_slot(
         self,
@@ -112,19 +153,17 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
             stand_in="float64",
         )
 
-    def _update_count(self) -> Tensor:
-        """`iterations` as it is now. On torch it is on the host, so branching on it is free."""
-        calls = native.read_counter(keras_private.call_counter(self))
-        steps = self.gradient_accumulation_steps
-        return calls // steps if steps else calls
-
-    def _count_call(self) -> None:
-        calls = keras_private.call_counter(self)
-        native.write_counter(calls, native.read_counter(calls) + 1)
-
-    def run_if(self, condition: Tensor, action: Callable[[], None]) -> None:
+    def _run_if(self, condition: Tensor, action: Callable[[], Any], context: Context) -> None:
         """Run an action that may write to the weights and to this optimizer's state."""
-        native.run_if(condition, action, [*keras_private.built_variables(self), *self.variables])
+
+        def act() -> None:
+            action()
+
+        weights = [v for v in keras_private.built_variables(self) if id(v) not in context.frozen]
+        if condition is True:
+            action()
+        else:
+            native.run_if(condition, act, [*weights, *self.variables])
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         native.expect_rows(self.tables())
@@ -142,11 +181,39 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         variables = self._variables_for(grads, trainable_variables)
         pairs = _without_missing(list(zip(grads, variables, strict=True)))
         present = [variable for _, variable in pairs]
+        stage, context = own_stage(self, is_entered=True), self._context_for(present)
+
+        def step(sums: list[Any]) -> None:
+            with own_writes():
+                stage._step(stage._receive(list(zip(sums, present, strict=True))), context)
+
         with native.constants_in(self._widest_dtype):
-            native.across_replicas(
-                lambda sums: self.apply_pairs(list(zip(sums, present, strict=True))),
-                checked(pairs),
+            native.across_replicas(step, checked(pairs))
+
+    def _context_for(self, present: list[Variable]) -> Context:
+        """A weight is frozen if it has no gradient and is not trainable."""
+        context, known = waiting_context(self), keras_private.built_variables(self)
+        frozen = context.frozen
+        if len(present) < len(known):
+            frozen |= {id(v) for v in known if not v.trainable} - set(map(id, present))
+        return replace(context, frozen=frozen, outermost=context.outermost or self)
+
+    def stateless_apply(
+        self, optimizer_variables: Sequence[Tensor], grads: Any, trainable_variables: Any
+    ) -> Any:
+        """As in Keras; but the weights that are frozen since the build may be left out."""
+        known = keras_private.built_variables(self)
+        trainable = [variable for variable in known if variable.trainable]
+        if len(trainable_variables) == len(known) or len(trainable_variables) != len(trainable):
+            # Not `super()`, which for the loss scaler is Keras's own, dense, step.
+            return keras.optimizers.Optimizer.stateless_apply(
+                self, optimizer_variables, grads, trainable_variables
             )
+        state = self.variables
+        values = [*trainable_variables, *optimizer_variables]
+        with keras.StatelessScope(list(zip([*trainable, *state], values, strict=True))) as scope:
+            self.apply(grads, trainable)
+        return tuple([scope.get_current_value(v) for v in each] for each in (trainable, state))
 
     def _variables_for(
         self, grads: Sequence[Any], variables: Iterable[Variable] | None
@@ -163,13 +230,21 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
                 f"Received: {len(grads)} gradients for {len(variables)} variables"
             )
         self.build(variables)
-        self.start()
+        self._start()
+        return self._own_variables(variables)
+
+    def _own_variables(self, variables: list[Variable]) -> list[Variable]:
+        """The objects that the optimizer was built with, in place of a replica's copies."""
         known = keras_private.built_variables(self)
         if len(variables) == len(known) and all(map(operator.is_, variables, known)):
             return known
-        return [known[self.position(variable)] for variable in variables]
+        places = [self._position(variable) for variable in variables]
+        if len(set(places)) < len(places):
+            twice = next(known[place] for place in places if places.count(place) > 1)
+            raise ValueError(f"{twice!r} has two gradients in one call; sum them first.")
+        return [known[place] for place in places]
 
-    def position(self, variable: Variable) -> int:
+    def _position(self, variable: Variable) -> int:
         """The variable's place among those that the optimizer was built with."""
         position = keras_private.position(self, variable)
         if position is None:
@@ -184,8 +259,11 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         if not keras_private.is_detached(self):
             self.end_fit(var_list)
 
+    def _finish_fit(self, variables: list[Variable]) -> None:
+        self.finalize_variable_values(variables)
+
     def end_fit(self, variables: list[Variable]) -> None:
-        super().finalize_variable_values(variables)
+        super()._finish_fit(variables)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         shapes, expected = ([tuple(x.shape) for x in xs] for xs in (weights, self.variables))
@@ -201,20 +279,13 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         """The variables that a file holds by position."""
         return list(self.variables)
 
-    def named_state(self) -> NamedState:
-        """State that a file holds by name, and only when there is some."""
-        return {}
-
-    def load_named_state(self, state: NamedState) -> None:
-        """Take what `named_state` gave, or reset what it left out."""
-
     def save_own_variables(self, store: Any) -> None:
-        self._storage.save(self, store)
+        self._storage.save(store)
 
     def load_own_variables(self, store: Any) -> None:
         """Load state. Where Keras would drop it for want of a build, it waits for the build."""
-        if problem := self._storage.load(self, store):
-            self._notices.warn(problem)
+        with own_writes():
+            self._storage.load(store)
 
 
 def _filled_with(value: float) -> Any:

@@ -1,10 +1,31 @@
 """Keras's three kinds of clipping, at the cost of the touched rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from talweg._core.variables import widest_dtype
 from talweg.backend import Tensor, native
 from talweg.engine.gradients import Gradient, map_values, scaled, values_of
+
+KINDS = ("clipnorm", "clipvalue", "global_clipnorm")
+
+# By these factors, the squares of the largest numbers can be summed.
+_SHRINK = {"float32": 2.0**-80, "float64": 2.0**-540}
+
+
+def clips(optimizer: Any) -> bool:
+    return bool(optimizer.clipvalue or optimizer.clipnorm or optimizer.global_clipnorm)
+
+
+def clipped(gradients: list[Gradient], optimizer: Any, times: float = 1.0) -> list[Gradient]:
+    """Clip to `times` the limits that the optimizer has."""
+    if optimizer.clipvalue:
+        gradients = clip_each_by_value(gradients, optimizer.clipvalue * times)
+    if optimizer.clipnorm:
+        gradients = clip_each_by_norm(gradients, optimizer.clipnorm * times)
+    if optimizer.global_clipnorm:
+        gradients = clip_by_global_norm(gradients, optimizer.global_clipnorm * times)
+    return gradients
 
 
 def clip_each_by_value(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:
@@ -15,22 +36,29 @@ def clip_each_by_value(gradients: Sequence[Gradient], limit: float) -> list[Grad
 
 
 def clip_each_by_norm(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:
-    return [
-        scaled(gradient, limit / native.maximum(native.sqrt(_squared_norm(gradient)), limit))
-        for gradient in gradients
-    ]
+    return [scaled(gradient, _factor([gradient], limit)) for gradient in gradients]
 
 
 def clip_by_global_norm(gradients: Sequence[Gradient], limit: float) -> list[Gradient]:
     if not gradients:
         return []
-    dtype = widest_dtype(map(values_of, gradients))
-    norm = native.sqrt(sum(native.tensor(_squared_norm(g), dtype) for g in gradients))
-    # As in Keras, an infinite norm gives NaN, not a step of zero that would hide it.
-    factor = limit / native.maximum(norm, limit) + (norm - norm)
+    factor = _factor(gradients, limit)
     return [scaled(gradient, factor) for gradient in gradients]
 
 
-def _squared_norm(gradient: Gradient) -> Tensor:
-    values = values_of(gradient)
-    return native.total(values * values)
+def _factor(gradients: Sequence[Gradient], limit: float) -> Tensor:
+    """What brings the norm of all down to the limit, also if its square is beyond their dtype."""
+    values = [values_of(gradient) for gradient in gradients]
+    dtype = widest_dtype(values)
+
+    def factor_by(unit: float) -> tuple[Tensor, Tensor]:
+        shrunk = values if unit == 1 else [x * unit for x in values]
+        norm = native.sqrt(sum(native.tensor(native.total(x * x), dtype) for x in shrunk))
+        # As in Keras, an infinite gradient gives NaN, not a step of zero that would hide it.
+        return limit * unit / native.maximum(norm, limit * unit) + (norm - norm), norm
+
+    factor, norm = factor_by(1.0)
+    fits = native.isfinite(norm)
+    if native.branches_freely(fits):
+        return native.choose(fits, lambda: factor, lambda: factor_by(_SHRINK[dtype])[0])
+    return native.where(fits, factor, factor_by(_SHRINK[dtype])[0])

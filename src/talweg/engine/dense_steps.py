@@ -1,78 +1,75 @@
 """A rule's dense updates as jobs for the back end to fuse."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import FusedJob
+from talweg.engine import settings
+from talweg.engine.context import SharedAverages
 from talweg.engine.fusion import Fusion
 from talweg.engine.gradients import TouchedRows
 from talweg.engine.parameter import Parameter, Update
 from talweg.engine.step import Step
 
 
-@dataclass(frozen=True)
-class Riders:
-    """Averages that take in each new weight in the same pass, while it is still in the cache.
-
-    Attributes:
-        averages: By the `id` of their weights.
-        share: From (the updates before this one, a dtype) to the new weight's share.
-    """
-
-    averages: dict[int, Variable]
-    share: Callable[[Tensor, str], Tensor]
-
-
-class DenseSteps(Fusion):
-    """`riders` is set by an averaging wrapper, for the length of its call."""
-
+class DenseSteps:
     def __init__(self, optimizer: Any, whole_rule: Callable[..., Any], warn: Any) -> None:
-        super().__init__()
         self._optimizer, self._whole_rule, self._warn = optimizer, whole_rule, warn
-        self.riders: Riders | None = None
-        self._planned_riders: Riders | None = None
+        self._fusion = Fusion()
+        self.forget = self._fusion.forget
 
-    def take(self, updates: list[Update], step_in: Callable[[str], Step]) -> list[Update]:
-        """Run the plain dense updates together where that is quicker, and return the others."""
-        if self.riders is not self._planned_riders:
-            self._planned_riders = self.riders
-            self.forget()
+    def take(
+        self, updates: list[Update], step_in: Callable[[str], Step], shared: SharedAverages | None
+    ) -> tuple[list[Update], frozenset[int]]:
+        """Run the plain dense updates together where that is quicker.
+
+        Returns:
+            The other updates, and the `id`s of the variables that were written.
+        """
         plain: list[Update] = []
         others: list[Update] = []
         for update in updates:
             is_plain = update.mask is None and type(update.gradient) is not TouchedRows
             (plain if is_plain else others).append(update)
 
+        def averages_of(parameter: Parameter) -> list[Variable]:
+            weight = parameter.variable
+            average = shared.by_weight.get(id(weight)) if shared else None
+            return [] if average is None or weight.constraint is not None else [average]
+
         def numbers(dtype: str) -> list[Tensor]:
             step = step_in(dtype)
             count = native.placed(step.updates, parameters[0].variable)
-            shares = [self.riders.share(count, dtype)] if self.riders else []
+            shares = [shared.share(dtype)] if shared else []
             return [step.learning_rate, step.number, count, *step.shared.values(), *shares]
 
         def job_for(group: list[Parameter]) -> FusedJob:
-            return self._job(group, list(step_in(group[0].dtype).shared), numbers(group[0].dtype))
+            dtype = group[0].dtype
+            targets = [[p.variable, *p.slots.values(), *averages_of(p)] for p in group]
+            return self._job(group[0], targets, list(step_in(dtype).shared), numbers(dtype))
+
+        def built_in() -> Any:
+            names = list(step_in(updates[0].parameter.dtype).shared)
+            return settings.fingerprint(self._optimizer), names, shared and id(shared.by_weight)
 
         parameters, gradients = [u.parameter for u in plain], [u.gradient for u in plain]
-        left = self.run(self._optimizer, parameters, gradients, numbers, self._kind, job_for)
-        return others + [plain[place] for place in left]
+        left, written = self._fusion.run(
+            built_in,
+            parameters,
+            gradients,
+            numbers,
+            lambda parameter: _kind(parameter, len(averages_of(parameter))),
+            job_for,
+        )
+        return others + [plain[place] for place in left], written
 
-    def _riding(self, parameter: Parameter) -> list[Variable]:
-        weight = parameter.variable
-        average = self.riders.averages.get(id(weight)) if self.riders else None
-        return [] if average is None or weight.constraint is not None else [average]
-
-    def _kind(self, parameter: Parameter) -> Hashable | None:
-        stored = keras.backend.standardize_dtype(parameter.variable.dtype)
-        if parameter.narrow or stored != parameter.dtype:
-            return None
-        return stored, tuple(parameter.slots), repr(parameter.traits), len(self._riding(parameter))
-
-    def _job(self, group: list[Parameter], shared: list[str], examples: list[Tensor]) -> FusedJob:
-        optimizer, traits, slots = self._optimizer, group[0].traits, list(group[0].slots)
+    def _job(
+        self, like: Parameter, targets: list[Any], shared: list[str], examples: list[Tensor]
+    ) -> FusedJob:
+        optimizer, traits, slots = self._optimizer, like.traits, list(like.slots)
 
         def function(gradient: Tensor, values: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
             rate, number, count, *rest = numbers
@@ -85,10 +82,17 @@ class DenseSteps(Fusion):
         needs_whole_tensors = optimizer.whole_tensor_need or optimizer.cautious
         return FusedJob(
             function=function,
-            targets=[[p.variable, *p.slots.values(), *self._riding(p)] for p in group],
+            targets=targets,
             borrowed=1,
             scalars=examples,
             is_element_wise=traits.get("element_wise", True) and not needs_whole_tensors,
             jit_compile=optimizer.jit_compile,
             warn=self._warn,
         )
+
+
+def _kind(parameter: Parameter, averages: int) -> Hashable | None:
+    stored = keras.backend.standardize_dtype(parameter.variable.dtype)
+    if parameter.narrow or stored != parameter.dtype:
+        return None
+    return stored, tuple(parameter.slots), repr(parameter.traits), averages

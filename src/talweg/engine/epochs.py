@@ -1,15 +1,14 @@
 """A count of epochs that an optimizer's schedule sees in place of its steps."""
 
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import keras
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
 from talweg.backend import Variable, native
-from talweg.engine import rule
 from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.rate_scale import ScheduleView, schedule_of
+from talweg.engine.context import Context, Outcome, Pairs
 
 
 class EpochCounting(RowAwareOptimizer):
@@ -38,21 +37,17 @@ class EpochCounting(RowAwareOptimizer):
         self._epochs.assign(self._epochs + 1)
         self._was_driven = True
 
-    def seeing_epochs(self, scheduled: Any) -> AbstractContextManager[None]:
-        """A scope in which the schedule of the optimizer `scheduled` is given `epochs`."""
-        schedule = schedule_of(scheduled)
-        if schedule is None:
-            return nullcontext()
-        view = ScheduleView(lambda _: rule.scheduled(schedule, native.read_counter(self._epochs)))
-        return keras_private.schedule_replaced(scheduled, view)
+    def _own_context(self, context: Context) -> Context:
+        clock = native.read_counter(self._epochs)
+        return replace(super()._own_context(context), clock=clock)
 
-    def count_update(self, iterations_before: Any) -> None:
-        """With `steps_per_epoch`, finish the epoch if the step just taken ended one."""
+    def _step(self, pairs: Pairs, context: Context) -> Outcome:
+        outcome = super()._step(pairs, context)
         if self.steps_per_epoch:
-            finished = self._update_count() // self.steps_per_epoch
-            passed = finished - iterations_before // self.steps_per_epoch
+            has_ended = outcome.is_update & (self._update_count() % self.steps_per_epoch == 0)
             epochs = native.read_counter(self._epochs)
-            native.write_counter(self._epochs, epochs + native.cast_like(passed, epochs))
+            native.write_counter(self._epochs, epochs + native.cast_like(has_ended, epochs))
+        return outcome
 
     def end_fit(self, variables: list[Variable]) -> None:
         super().end_fit(variables)

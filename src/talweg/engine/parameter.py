@@ -1,13 +1,14 @@
 """One variable with its state, and the two ways to run a rule on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import rounding
 from talweg.engine.gradients import Gradient, TouchedRows, along_rows
+from talweg.engine.rule import Slot
 from talweg.engine.step import State, Traits
 
 BoundRule: TypeAlias = Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
@@ -29,6 +30,29 @@ class Parameter:
         # Read once: through the variable, each would cost as much as a small tensor's update.
         self.shape = tuple(self.variable.shape)
         self.is_overwritten = is_overwritten(self.variable)
+
+    def add_slot(self, optimizer: Any, name: str, slot: Slot) -> None:
+        narrow_dtype = optimizer.state_dtype if slot.shape is None and not slot.exact else None
+
+        def add(dtype: str | None) -> Variable:
+            initial = slot.initial
+            if dtype == rounding.BITS:
+                initial = int(rounding.converted(initial, rounding.BITS))
+            return optimizer.add_slot(self.variable, name, initial, slot.shape, dtype)
+
+        if narrow_dtype and self.is_table:
+            self.slots[name] = native.add_integer_rows(add, rounding.BITS, narrow_dtype)
+        else:
+            self.slots[name] = add(narrow_dtype)
+        if narrow_dtype:
+            self.narrow.append(name)
+
+    def has_room_for(self, wanted: dict[str, Slot]) -> bool:
+        shapes = {name: tuple(slot.shape) for name, slot in self.slots.items()}
+        return self.is_overwritten or all(
+            shapes.get(name) == (self.shape if slot.shape is None else tuple(slot.shape))
+            for name, slot in wanted.items()
+        )
 
     def read_state(self, ids: Tensor | None = None) -> State:
         """Whole, or the rows `ids`."""
@@ -61,9 +85,11 @@ class Update(NamedTuple):
     mask: Tensor | None
 
     @classmethod
-    def of(cls, parameter: Parameter, gradient: Gradient) -> "Update":
-        if not parameter.is_table or isinstance(gradient, TouchedRows):
+    def of(cls, parameter: Parameter, gradient: Gradient, masks: Mapping[int, Tensor]) -> "Update":
+        if isinstance(gradient, TouchedRows):
             return cls(parameter, gradient, None)
+        if not parameter.is_table:
+            return cls(parameter, gradient, masks.get(id(parameter.variable)))
         if parts := native.touched_parts(gradient):
             return cls(parameter, TouchedRows(*parts), None)
         touched = along_rows(native.nonzero_rows(gradient), len(parameter.variable.shape))

@@ -1,14 +1,12 @@
 """What an algorithm defines. `RuleOptimizer` runs it."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
-
-import keras
 
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import clipping
 from talweg.engine.base import RowAwareOptimizer
 from talweg.engine.gradients import Gradient
+from talweg.engine.rate import is_schedule, scheduled
 from talweg.engine.step import State, Step, Traits
 
 
@@ -78,32 +76,22 @@ class Rule(RowAwareOptimizer):
         }
 
     def clipped(self, gradients: list[Gradient]) -> list[Gradient]:
-        if self.clipvalue:
-            gradients = clipping.clip_each_by_value(gradients, self.clipvalue)
-        if self.clipnorm:
-            gradients = clipping.clip_each_by_norm(gradients, self.clipnorm)
-        if self.global_clipnorm:
-            gradients = clipping.clip_by_global_norm(gradients, self.global_clipnorm)
-        return gradients
+        return clipping.clipped(gradients, self)
 
     def step_rate(self, rate: Tensor, updates: Tensor) -> Tensor:
         """The rate of an update, for an algorithm that has a schedule of its own."""
         return rate
 
     def decay_share(self, weight_decay: Tensor, step: Step) -> Tensor | None:
-        """The share of each weight that is taken off before the rule; None if the rule decays."""
+        """The share of each weight that is taken off before the rule.
+
+        None says that the rule decays the weight itself, by `step.shared["weight_decay"]`.
+        """
         return weight_decay * step.learning_rate
-
-
-def scheduled(schedule: Callable[[Tensor], Any], count: Tensor) -> Tensor:
-    """A schedule's value. It is worked out where the count is, which on torch is the host."""
-    with native.on_device_of(count):
-        value = schedule(count)
-    return native.placed(value)
 
 
 def current_value(setting: Any, updates: Tensor, dtype: str) -> Tensor:
     """Of a number, a schedule, or a function without arguments."""
-    if isinstance(setting, keras.optimizers.schedules.LearningRateSchedule):
+    if is_schedule(setting):
         setting = scheduled(setting, updates)
     return native.tensor(setting() if callable(setting) else setting, dtype)

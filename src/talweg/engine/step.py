@@ -12,6 +12,9 @@ Traits: TypeAlias = dict[str, Any]
 DECAY_SHARE = "decay_share"
 """In `Step.shared`, if there is weight decay: what `Rule.decay_share` gave."""
 
+WEIGHT_DECAY = "weight_decay"
+"""In `Step.shared` instead, if that was None: the current `weight_decay`."""
+
 
 @dataclass(frozen=True)
 class Step:
@@ -36,6 +39,12 @@ class Step:
     def decays(self) -> bool:
         """Whether the variable at hand takes weight decay."""
         return bool(self.traits.get("decays", True))
+
+    def with_decay(self, direction: Tensor, weight: Tensor) -> Tensor:
+        """`direction + weight_decay * weight`, for a rule whose `decay_share` is None."""
+        if self.decays and WEIGHT_DECAY in self.shared:
+            return direction + self.shared[WEIGHT_DECAY] * weight
+        return direction
 
     def bias_correction(self, beta: float) -> Tensor:
         """`1 - beta ** number`, without the cancellation of a `beta` near 1."""

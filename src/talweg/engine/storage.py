@@ -1,14 +1,21 @@
 """An optimizer's part of a Keras weights file."""
 
-from typing import Any, TypeAlias
+import zlib
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from talweg._core import keras_private
+from talweg._core.notices import Notices
 from talweg._core.variables import path_of
-from talweg.backend import Variable
+from talweg._core.watching import watchers_of
+from talweg.backend import Variable, native
 from talweg.engine import rounding
+from talweg.engine.waiting_state import EARLY_POSITIONS, WaitingState
+from talweg.engine.waiting_state import NamedState as NamedState
 
-NamedState: TypeAlias = dict[str, Any]
+RATE_IS_LOADED = "The loaded optimizer state sets the learning rate"
 
 # Keras's scaler stores four numbers of its own, and then the inner optimizer's variables.
 _SCALER_LOST = (
@@ -16,54 +23,95 @@ _SCALER_LOST = (
     "state is loaded, but that scaler is gone: set the global policy before loading, or compile "
     "with `talweg.optimizers.LossScaleOptimizer`, which is saved with the model."
 )
+_CHECKSUMS = "weight_checksums"  # of the weights that the state's copies belong to
 
 
 class Storage:
-    """Writes variables under "0", "1", ... as Keras does, and named state beside them."""
+    """Writes variables under "0", "1", ... as Keras does, and named state beside them.
 
-    def __init__(self) -> None:
+    State that is loaded before the build waits for it.
+    """
+
+    def __init__(self, optimizer: Any, notices: Notices) -> None:
+        self._optimizer, self._notices = optimizer, notices
         self.before_build: list[Variable] = []
-        self._waiting: NamedState = {}
+        self._waiting: WaitingState | None = None
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._waiting)
+        return self._waiting is not None
 
-    def take_waiting(self) -> NamedState:
-        """What was loaded before the optimizer was built."""
-        waiting, self._waiting = self._waiting, {}
-        return waiting
-
-    def save(self, optimizer: Any, store: Any) -> None:
-        if not self._waiting:
-            for position, variable in enumerate(optimizer.stored_variables()):
-                store[str(position)] = variable.numpy()
-        for key, value in (self._waiting or optimizer.named_state()).items():
+    def save(self, store: Any) -> None:
+        for key, value in self._waiting.as_now() if self._waiting else self._state():
             store[key] = value
 
-    def load(self, optimizer: Any, store: Any) -> str | None:
-        """Load what fits as a whole, and return what the user should know, if anything."""
-        keys = list(store.keys())
-        saved = [store[str(position)] for position in range(sum(key.isdigit() for key in keys))]
-        variables = optimizer.stored_variables()
+    def _state(self) -> Iterator[tuple[str, Any]]:
+        optimizer, variables = self._optimizer, self._optimizer.stored_variables()
+        for position, variable in enumerate(variables):
+            yield str(position), variable.numpy()
+        yield from optimizer.named_state().items()
+        early = set(map(id, self.before_build))
+        positions = [place for place, variable in enumerate(variables) if id(variable) in early]
+        if positions != list(range(len(positions))):
+            yield EARLY_POSITIONS, np.asarray(positions)
+        if optimizer._started and optimizer._keeps_live_weights():
+            yield _CHECKSUMS, np.asarray(_checksums(keras_private.built_variables(optimizer)))
+
+    def load(self, store: Any) -> None:
+        """Load what fits as a whole, and warn of what the user should know."""
+        optimizer, keys = self._optimizer, list(store.keys())
         if not keys:  # a file of weights alone
-            return None
-        self._waiting = {}
-        if not optimizer.built and len(saved) > len(variables):
-            self._waiting = {key: np.array(store[key]) for key in keys}
-            return None
+            return
+        rates = [(rate, rate.level) for rate in optimizer._rates() if rate.is_constant]
+        self._waiting = None
+        if optimizer.built or sum(map(str.isdigit, keys)) <= len(optimizer.stored_variables()):
+            self._assign(store)
+        else:
+            self._waiting = WaitingState(optimizer, {key: np.array(store[key]) for key in keys})
+        for rate, old in rates:
+            if not np.isclose(rate.level, old, rtol=1e-6, atol=0):
+                Notices().warn(
+                    f"{RATE_IS_LOADED} of {rate.optimizer.name!r} to {rate.level:g}, in place of "
+                    f"{old:g}. To train at {old:g}, set `optimizer.learning_rate` after loading, "
+                    "or load the weights before `compile`."
+                )
+
+    def finish_loading(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
+            return
+        state = waiting.undo()
+        if self._assign(state) and _CHECKSUMS in state:
+            weights = keras_private.built_variables(self._optimizer)
+            checksums = zip(weights, state[_CHECKSUMS], _checksums(weights), strict=False)
+            for weight, saved, now in checksums:
+                if saved != now:
+                    for watcher in watchers_of(weight):
+                        watcher.after_unseen_assign(weight)
+        waiting.redo_assignments()
+
+    def _assign(self, store: Any) -> bool:
+        keys, variables = list(store.keys()), self._optimizer.stored_variables()
+        saved = [store[str(position)] for position in range(sum(map(str.isdigit, keys)))]
         if saved and len(saved) == len(self.before_build) and not np.any(saved[0]):
             variables = self.before_build  # it was saved before its first step
         shapes = [tuple(value.shape) for value in saved]
-        problem = None
-        if shapes[:4] == [()] * 4 and not _difference(shapes[4:], variables):
-            saved, problem = saved[4:], _SCALER_LOST
-        elif difference := _difference(shapes, variables):
-            return f"The saved optimizer state was not loaded, as it does not fit: {difference}"
-        for variable, value in zip(variables, saved, strict=True):
+        has_scaler = shapes[:4] == [()] * 4 and not _difference(shapes[4:], variables)
+        if not has_scaler and (difference := _difference(shapes, variables)):
+            self._notices.warn(
+                f"The saved optimizer state was not loaded, as it does not fit: {difference}"
+            )
+            return False
+        for variable, value in zip(variables, saved[4 * has_scaler :], strict=True):
             variable.assign(rounding.converted(value, variable.dtype))
-        optimizer.load_named_state({k: np.array(store[k]) for k in keys if not k.isdigit()})
-        return problem
+        self._optimizer.load_named_state({k: np.array(store[k]) for k in keys if not k.isdigit()})
+        if has_scaler:
+            self._notices.warn(_SCALER_LOST)
+        return True
+
+
+def _checksums(weights: list[Variable]) -> list[int]:
+    return [zlib.crc32(native.host_bytes(native.read(weight))) for weight in weights]
 
 
 def _difference(shapes: list[tuple[int, ...]], variables: list[Variable]) -> str | None:

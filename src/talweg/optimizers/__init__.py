@@ -16,6 +16,7 @@ from talweg.optimizers.mamgd import MAMGD
 from talweg.optimizers.muon import Muon
 from talweg.optimizers.nadam import LazyNadam, Nadam
 from talweg.optimizers.novograd import NovoGrad
+from talweg.optimizers.partition import Partition
 from talweg.optimizers.prodigy import Prodigy
 from talweg.optimizers.proximal import ProximalAdagrad, Yogi
 from talweg.optimizers.rectified import AdaBelief, RectifiedAdam
@@ -69,6 +70,7 @@ __all__ = [
     "Muon",
     "Nadam",
     "NovoGrad",
+    "Partition",
     "PowerSign",
     "Prodigy",
     "ProximalAdagrad",

@@ -31,6 +31,10 @@ class DecayByPattern(LegacyRule):
     def weight_decay_rate(self) -> float:
         return float(self.weight_decay or 0.0)
 
+    @weight_decay_rate.setter
+    def weight_decay_rate(self, value: float) -> None:
+        self.weight_decay = value
+
     def traits(self, variable: Variable) -> Traits:
         excluded = path_matches(variable, self._exclude_from_weight_decay_argument)
         return super().traits(variable) | {"decays": not excluded}
@@ -50,8 +54,7 @@ class LayerwiseRule(DecayByPattern):
         return None
 
     def with_decay(self, direction: Tensor, weight: Tensor, step: Step) -> Tensor:
-        decays = step.decays and self.weight_decay
-        return direction + self.weight_decay * weight if decays else direction
+        return step.with_decay(direction, weight)
 
     def adapted_rate(self, weight: Tensor, direction: Tensor, step: Step, trust: float) -> Tensor:
         if not step.traits["adapts"]:

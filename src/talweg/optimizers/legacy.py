@@ -30,7 +30,7 @@ class LegacyRule(RuleOptimizer):
 
     def get_slot(self, variable: Variable, name: str) -> Variable:
         """A variable's piece of state; "m", "v" and "vhat" are the legacy names of the moments."""
-        slots = self._parameters[self.position(variable)].slots
+        slots = self._parameters[self._position(variable)].slots
         name = {"m": "momentum", "v": "velocity", "vhat": "velocity_hat"}.get(name, name)
         return slots[checks.choice("name", name, list(slots))]
 

@@ -69,8 +69,6 @@ class NovoGrad(MomentOptimizer, LegacyRule):
         new = {"velocity": velocity}
         if self.amsgrad:
             velocity = new["velocity_hat"] = native.maximum(state["velocity_hat"], velocity)
-        push = gradient / (native.sqrt(velocity) + self.epsilon)
-        if step.decays and self.weight_decay:
-            push = push + self.weight_decay * weight
+        push = step.with_decay(gradient / (native.sqrt(velocity) + self.epsilon), weight)
         new["momentum"] = self.beta_1 * state["momentum"] - step.shared["rate"] * push
         return weight + new["momentum"], new

@@ -55,7 +55,10 @@ class Prodigy(MomentOptimizer):
         self.d_coef = checks.positive("d_coef", d_coef)
         self.bias_correction = checks.flag("bias_correction", bias_correction)
         self.safeguard_warmup = checks.flag("safeguard_warmup", safeguard_warmup)
-        self._fading = math.sqrt(self.beta_2) if self.beta_3 is None else self.beta_3
+
+    @property
+    def _fading(self) -> float:
+        return math.sqrt(self.beta_2) if self.beta_3 is None else self.beta_3
 
     @property
     def d(self) -> float:
@@ -116,7 +119,5 @@ class Prodigy(MomentOptimizer):
         direction = new["momentum"] / (
             native.sqrt(new["velocity"]) + shared["growth"] * self.epsilon
         )
-        if step.decays and self.weight_decay:
-            direction = direction + self.weight_decay * weight
-        change = shared["rate"] * direction
+        change = shared["rate"] * step.with_decay(direction, weight)
         return weight - change, new | {"drift": state["drift"] + change}

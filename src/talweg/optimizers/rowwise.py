@@ -29,9 +29,10 @@ class RowwiseRule(RuleOptimizer):
 
     def slots_of(self, variable: Variable, traits: Traits) -> dict[str, Slot]:
         slots = super().slots_of(variable, traits)
-        for name in slots.keys() & self.rowwise_slots if traits.get("rowwise") else ():
+        if traits.get("rowwise"):
             shape = (variable.shape[0], *[1] * (len(variable.shape) - 1))
-            slots[name] = slots[name]._replace(shape=shape)
+            for name in slots.keys() & self.rowwise_slots:
+                slots[name] = slots[name]._replace(shape=shape)
         return slots
 
     def check_tables(self, variables: list[Variable]) -> None:

@@ -76,6 +76,18 @@ class Offset(Schedule):
 
 
 @register
+class Scaled(Schedule):
+    """`factor * schedule(step)`: a part's share of a config's one schedule."""
+
+    def __init__(self, schedule: Any, factor: float) -> None:
+        self.schedule = checked_schedule("schedule", schedule)
+        self.factor = checks.non_negative("factor", factor)
+
+    def value(self, step: Tensor) -> Tensor:
+        return evaluate(self.schedule, step) * self.factor
+
+
+@register
 class Join(Schedule):
     """One schedule after another. Each starts at its boundary, and counts from 0 there."""
 

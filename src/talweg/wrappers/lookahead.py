@@ -5,16 +5,20 @@ from typing import Any
 from talweg._core import checks, keras_private
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
-from talweg.backend import Variable, native
-from talweg.engine.base import Pairs
+from talweg.backend import Tensor, Variable, native
+from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.released_hooks import own_stage
+from talweg.engine.storage import NamedState
 from talweg.wrappers.base import OptimizerWrapper
+from talweg.wrappers.following import Follower, overwrite
 
 
 @register
 class Lookahead(OptimizerWrapper):
     """Lookahead (Zhang et al., 2019), as in Addons.
 
-    Slow weights start at the initial weights. After every `sync_period` real updates:
+    Slow weights start at the weights, and follow when something else sets those.
+    After every `sync_period` real updates:
 
         slow += slow_step_size * (weight - slow)
         weight = slow
@@ -36,8 +40,13 @@ class Lookahead(OptimizerWrapper):
         super().__init__(optimizer, name, **clipping)
         self.sync_period = checks.integer("sync_period", sync_period, minimum=1)
         self.slow_step_size = checks.fraction("slow_step_size", slow_step_size)
+        self._follower: Follower | None = None
 
-    def quiet_tables(self) -> list[Variable]:
+    def _accept_setting(self, name: str, old: Any) -> None:
+        checks.integer("sync_period", self.sync_period, minimum=1)
+        checks.fraction("slow_step_size", self.slow_step_size)
+
+    def _tables_moved_by_rows(self) -> list[Variable]:
         return []
 
     def build_state(self, variables: list[Variable]) -> None:
@@ -50,21 +59,52 @@ class Lookahead(OptimizerWrapper):
 
     def start_state(self) -> None:
         super().start_state()
-        for slow, variable in zip(self._slow, keras_private.built_variables(self), strict=True):
-            native.write(slow, native.copy(native.read(variable)))
+        weights = keras_private.built_variables(self)
+        if not native.was_restored(self._slow):
+            for weight in weights:
+                self._restart(weight)
+        self._follower = Follower(self, weights, [[slow] for slow in self._slow])
 
-    def apply_pairs(self, pairs: Pairs) -> None:
-        before = self.apply_inner(pairs)
-        now = self._update_count()
-        self.run_if((now != before) & (now % self.sync_period == 0), self._sync)
+    def _step(self, pairs: Pairs, context: Context) -> Outcome:
+        outcome = super()._step(pairs, context)
+        is_due = outcome.is_update & (self._update_count() % self.sync_period == 0)
+        self._run_if(is_due, lambda: self._sync(context), context)
+        return outcome
 
-    def _sync(self) -> None:
-        self.settle()
+    def _sync(self, context: Context) -> None:
+        own_stage(self)._catch_up(context.frozen)
         for slow, variable in zip(self._slow, keras_private.built_variables(self), strict=True):
-            if not is_overwritten(variable):
+            if not is_overwritten(variable) and id(variable) not in context.frozen:
                 old = native.read(slow)
                 new = native.lerp(
                     old, native.cast_like(native.read(variable), old), self.slow_step_size
                 )
                 native.write(slow, new)
                 native.write(variable, native.copy(new))
+
+    def _keeps_live_weights(self) -> bool:
+        return True
+
+    def _hides_live_weights(self) -> bool:
+        return False
+
+    def _follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
+        """Entries that keep their value keep their slow one, as under a callback that prunes."""
+        slow = self._slow[self._position(weight)]
+        new = native.tensor(value, slow.dtype)
+        if not is_whole:
+            new = native.where(value == native.read(weight), native.read(slow), new)
+        overwrite(slow, new)
+
+    def _restart(self, weight: Variable) -> None:
+        overwrite(self._slow[self._position(weight)], native.read(weight))
+
+    def end_fit(self, variables: list[Variable]) -> None:
+        if self._follower:
+            self._follower.restart_frozen()
+        super().end_fit(variables)
+
+    def load_named_state(self, state: NamedState) -> None:
+        super().load_named_state(state)
+        if self._follower:
+            self._follower.note_load()

@@ -1,6 +1,6 @@
 """Dynamic loss scaling at the cost of the touched rows."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import keras
@@ -9,11 +9,16 @@ from talweg._core import checks
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.base import Pairs
+from talweg.engine.context import Context, Outcome, Pairs
 from talweg.engine.epochs import EpochCounting
 from talweg.engine.gradients import scaled
-from talweg.wrappers.base import OptimizerWrapper, find
+from talweg.engine.storage import NamedState
+from talweg.wrappers.base import OptimizerWrapper
+from talweg.wrappers.nesting import find
 from talweg.wrappers.skip_non_finite import all_finite
+
+_FLOOR = 2.0**-14  # the least normal float16
+_CEILING = 2.0**64  # reached only by gradients that vanish; the loss times this is still finite
 
 
 @register
@@ -23,7 +28,8 @@ class LossScaleOptimizer(OptimizerWrapper, keras.optimizers.LossScaleOptimizer):
     Args:
         inner_optimizer: Any Keras optimizer, or its name.
         initial_scale: What the loss is first multiplied by. A non-finite gradient halves it.
-        dynamic_growth_steps: The scale doubles after so many finite steps in a row.
+        dynamic_growth_steps: The scale doubles after so many finite steps in a row. It stays
+            between `2**-14` and `2**64`.
     """
 
     def __init__(
@@ -46,32 +52,44 @@ class LossScaleOptimizer(OptimizerWrapper, keras.optimizers.LossScaleOptimizer):
         self._used_initial_scale = not self.built and self._storage.is_waiting
         return keras.optimizers.LossScaleOptimizer.scale_loss(self, super().scale_loss(loss))
 
-    def stateless_apply(
-        self, optimizer_variables: Sequence[Tensor], grads: Any, trainable_variables: Any
-    ) -> Any:
-        # The plain one, which calls `apply`; that of Keras's scaler has its own, dense, step.
-        return keras.optimizers.Optimizer.stateless_apply(
-            self, optimizer_variables, grads, trainable_variables
-        )
-
-    def apply_pairs(self, pairs: Pairs) -> None:
-        pairs = self.with_table_rows(pairs)
-        finite = all_finite(pairs)
-        scale, calm_steps = native.read(self.dynamic_scale), native.read(self.step_counter) + 1
+    def _step(self, pairs: Pairs, context: Context) -> Outcome:
+        scale, before = native.copy(native.read(self.dynamic_scale)), self._update_count()
         used = native.zeros_like(scale) + self.initial_scale if self._used_initial_scale else scale
         self._used_initial_scale = False
         unscaled = [(g if is_overwritten(v) else scaled(g, 1 / used), v) for g, v in pairs]
+        finite = all_finite(unscaled)  # a scale below 1 can make a finite gradient overflow
+        self._run_if(finite, lambda: OptimizerWrapper._step(self, unscaled, context), context)
+        self._move_scale(scale, finite)
+        self._note_bad_batch(~finite & (scale <= min(1.0, self.initial_scale)))
+        return Outcome(self._update_count() != before)
 
-        def step() -> None:
-            self.apply_inner(unscaled)
+    def _move_scale(self, scale: Tensor, finite: Tensor) -> None:
+        """A scale that has sunk to the floor was not the cause, and climbs back at every step.
 
-        self.run_if(finite, step)
-        grows = calm_steps >= self.dynamic_growth_steps
-        next_scale = native.where(finite, native.where(grows, scale * 2, scale), scale / 2)
-        native.write(self.dynamic_scale, next_scale)
-        native.write(self.step_counter, calm_steps * native.cast_like(finite & ~grows, calm_steps))
+        `step_counter` is -1 meanwhile.
+        """
+        floor, counter = min(1.0, self.initial_scale) * _FLOOR, native.read(self.step_counter)
+        grows = (counter < 0) | (counter + 1 >= self.dynamic_growth_steps)
+        grown = native.minimum(scale * 2, max(_CEILING, self.initial_scale))
+        moved = native.where(finite, native.where(grows, grown, scale), scale / 2)
+        climbs = native.where(finite, (counter < 0) & (grown < self.initial_scale), scale <= floor)
+        calm_steps = (counter + 1) * native.cast_like(finite & ~grows, counter)
+        native.write(self.dynamic_scale, native.maximum(moved, floor))
+        native.write(self.step_counter, calm_steps - native.cast_like(climbs, counter))
 
-    def get_config(self) -> dict[str, Any]:
+    def _accept_setting(self, name: str, old: Any) -> None:
+        if name == "initial_scale":
+            checks.positive(name, self.initial_scale)
+            self._refuse_after_build(name)
+        elif name == "dynamic_growth_steps":
+            checks.integer(name, self.dynamic_growth_steps, minimum=1)
+
+    def load_named_state(self, state: NamedState) -> None:
+        super().load_named_state(state)
+        if self.built and not 0 < float(self.dynamic_scale.numpy()) < math.inf:
+            self.dynamic_scale.assign(self.initial_scale)  # release 0.1 had no bounds
+
+    def _arguments(self) -> dict[str, Any]:
         return dict(keras.optimizers.LossScaleOptimizer.get_config(self))
 
 

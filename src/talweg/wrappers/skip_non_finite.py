@@ -1,20 +1,28 @@
 """Skipping steps whose gradient is not finite."""
 
 import operator
+import sys
 import threading
 from functools import reduce
 from typing import Any
 
+import keras
+
 from talweg._core import checks
 from talweg._core.serialization import register
+from talweg._core.watching import Watcher, watch
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.base import Pairs
+from talweg.engine.context import Context, Outcome, Pairs
 from talweg.engine.gradients import values_of
+from talweg.engine.storage import NamedState
 from talweg.wrappers.base import OptimizerWrapper
+
+_OWN_SCALER = "Compile with `talweg.optimizers.LossScaleOptimizer(optimizer)` instead."
 
 
 def all_finite(pairs: Pairs) -> Tensor:
-    return reduce(operator.and_, (native.all_finite(native.tensor(values_of(g))) for g, _ in pairs))
+    flags = [native.all_finite(native.tensor(values_of(gradient))) for gradient, _ in pairs]
+    return reduce(operator.and_, flags) if flags else native.tensor(True)
 
 
 @register
@@ -25,6 +33,9 @@ class SkipNonFinite(OptimizerWrapper):
     (in a TensorFlow graph, an `InvalidArgumentError` with the same text). An XLA step cannot
     raise and keep its variables, so there all later steps are skipped too, and `fit` raises when
     it next can: at the end of an epoch on JAX, and at its own end on TensorFlow.
+
+    Under `talweg.optimizers.LossScaleOptimizer`, skipped steps count once the scale is down to 1.
+    The scaler's search for a scale, above that, does not count.
 
     Args:
         optimizer: Any Keras optimizer, or its name.
@@ -39,21 +50,20 @@ class SkipNonFinite(OptimizerWrapper):
         self, optimizer: Any, max_consecutive: int | None = None, name: str | None = None
     ) -> None:
         super().__init__(optimizer, name)
-        if max_consecutive is not None:
-            max_consecutive = checks.integer("max_consecutive", max_consecutive)
-        self.max_consecutive = max_consecutive
+        self.max_consecutive = _checked_limit(max_consecutive)
         self.skipped = self.add_counter("skipped")
         self.consecutive = self.add_counter("consecutive")
-        self._overrun = threading.Event()
-        self._reported = False
+        self._alarm = _Alarm(self)
+        self._has_scaler_above = False
+        self._count_before_fit = (0, 0)
 
-    @property
-    def variables(self) -> list[Variable]:
-        # The one thing that JAX's `fit` asks of an optimizer between two epochs.
-        if self._overrun.is_set() and not self._reported:
-            self._reported = True
-            raise self._error()
-        return super().variables
+    def _accept_setting(self, name: str, old: Any) -> None:
+        _checked_limit(self.max_consecutive)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        # This is all that a loss scaler ever tells the optimizer that it wraps.
+        self._has_scaler_above |= name == "loss_scale_factor" and value is None
+        super()._set_option(name, value)
 
     def _error(self) -> FloatingPointError:
         return FloatingPointError(
@@ -61,34 +71,91 @@ class SkipNonFinite(OptimizerWrapper):
             "had a non-finite gradient. The weights are those of the last finite step."
         )
 
-    def apply_pairs(self, pairs: Pairs) -> None:
-        pairs = self.with_table_rows(pairs)
+    def _step(self, pairs: Pairs, context: Context) -> Outcome:
         limit, run = self.max_consecutive, native.copy(native.read(self.consecutive))
-        proceed = all_finite(pairs)
+        before, proceed = self._update_count(), all_finite(pairs)
+        if limit is not None:
+            self._check_scaler(context.outermost)
         if limit is not None and not native.can_raise():
             proceed = proceed & (run <= limit)
-
-        def step() -> None:
-            self.apply_inner(pairs)
-
-        self.run_if(proceed, step)
+            self._alarm.wait_for(context.outermost or self)
+        self._run_if(proceed, lambda: OptimizerWrapper._step(self, pairs, context), context)
         skip = native.cast_like(~proceed, run)
+        self._count(skip, (run + 1) * skip)
+        return Outcome(self._update_count() != before)
+
+    def _check_scaler(self, outermost: Any) -> None:
+        if isinstance(outermost, keras.optimizers.LossScaleOptimizer):
+            self._has_scaler_above = False  # it is ours, and reports what it skips
+        elif self._has_scaler_above:
+            self._notices.warn(
+                "Keras's loss scaler, which `mixed_float16` adds, hides the steps that it skips "
+                f"from max_consecutive={self.max_consecutive}. {_OWN_SCALER}"
+            )
+
+    def _note_bad_batch(self, is_bad: Tensor) -> None:
+        run = native.read(self.consecutive)
+        skip = native.cast_like(is_bad, run)
+        self._has_scaler_above = False
+        self._count(skip, run + skip)
+
+    def _count(self, skip: Tensor, run: Tensor) -> None:
         native.write(self.skipped, native.read(self.skipped) + skip)
-        native.write(self.consecutive, (run + 1) * skip)
-        if limit is not None:
+        native.write(self.consecutive, run)
+        if self.max_consecutive is not None:
             # Reading both back makes a graph finish its writes before it fails.
-            counted = native.read(self.skipped) > 0
-            overrun = counted & (native.read(self.consecutive) > limit)
-            native.raise_if(overrun, self._error(), self._overrun.set)
+            counted = (native.read(self.skipped) > 0) & (skip > 0)
+            overrun = counted & (native.read(self.consecutive) > self.max_consecutive)
+            native.raise_if(overrun, self._error(), self._alarm.has_rung.set)
+
+    def _take_overrun(self) -> bool:
+        """Whether the limit is passed. If so the count starts anew, for training to go on."""
+        limit = self.max_consecutive
+        if is_over := limit is not None and int(self.consecutive.numpy()) > limit:
+            self.consecutive.assign(0)
+        self._alarm.has_rung.clear()
+        return is_over
+
+    def load_named_state(self, state: NamedState) -> None:
+        super().load_named_state(state)
+        self._take_overrun()
 
     def end_fit(self, variables: list[Variable]) -> None:
         super().end_fit(variables)
-        if (
-            self.max_consecutive is not None
-            and int(self.consecutive.numpy()) > self.max_consecutive
-        ):
-            self.consecutive.assign(0)  # so that a later `fit` can go on
-            self._overrun.clear()
-            reported, self._reported = self._reported, False
-            if not reported:
-                raise self._error()
+        is_over, before = self._take_overrun(), self._count_before_fit
+        self._count_before_fit = int(self._call_counter().numpy()), int(self.skipped.numpy())
+        is_unreached = before == self._count_before_fit and self._has_scaler_above
+        if is_over and not isinstance(sys.exception(), FloatingPointError):
+            raise self._error()
+        if is_unreached and self.max_consecutive is not None:
+            self._notices.warn(
+                f"Keras's loss scaler let no step through in this `fit`, and hid that from "
+                f"max_consecutive={self.max_consecutive}. {_OWN_SCALER}"
+            )
+
+
+def _checked_limit(limit: Any) -> int | None:
+    return None if limit is None else checks.integer("max_consecutive", limit)
+
+
+class _Alarm(Watcher):
+    """Raises the error that a compiled JAX step could not, once the state is back in Keras.
+
+    No other code of an optimizer runs within JAX's `fit` before its end.
+    """
+
+    def __init__(self, optimizer: SkipNonFinite) -> None:
+        self._optimizer, self._last = optimizer, None
+        self.has_rung = threading.Event()
+        watch(optimizer.consecutive, self)
+
+    def wait_for(self, outermost: Any) -> None:
+        self._last = outermost.variables[-1]
+        watch(self._last, self)
+
+    def after_assign(self, variable: Variable, is_handed_back: bool) -> None:
+        if not (is_handed_back or self.has_rung.is_set()):
+            if variable is self._optimizer.consecutive:
+                self._optimizer._take_overrun()  # a stopped run is being loaded
+        elif variable is self._last and not sys.exception() and self._optimizer._take_overrun():
+            raise self._optimizer._error()

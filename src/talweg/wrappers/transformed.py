@@ -7,7 +7,7 @@ from talweg._core import checks
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten, working_dtype
 from talweg.backend import Variable, native
-from talweg.engine.base import Pairs
+from talweg.engine.context import Context, Outcome, Pairs
 from talweg.engine.gradients import checked, scaled, standardize
 from talweg.wrappers.base import OptimizerWrapper
 
@@ -16,6 +16,12 @@ Transformer: TypeAlias = Callable[[Pairs], Any]
 
 def _accepts_rows(transformer: Transformer) -> bool:
     return bool(getattr(transformer, "accepts_rows", False))
+
+
+def _checked_transformers(given: Any) -> list[Transformer]:
+    if not isinstance(given, Sequence) or not all(map(callable, given)):
+        checks.reject("gradient_transformers", given, "a list of functions")
+    return list(given)
 
 
 @register
@@ -34,24 +40,28 @@ class Transformed(OptimizerWrapper):
         self, optimizer: Any, gradient_transformers: Sequence[Transformer], name: str | None = None
     ) -> None:
         super().__init__(optimizer, name)
-        given = gradient_transformers
-        if not isinstance(given, Sequence) or not all(map(callable, given)):
-            checks.reject("gradient_transformers", given, "a list of functions")
-        self.gradient_transformers = list(given)
+        self.gradient_transformers = _checked_transformers(gradient_transformers)
 
-    def quiet_tables(self) -> list[Variable]:
-        return super().quiet_tables() if all(map(_accepts_rows, self.gradient_transformers)) else []
+    def _accept_setting(self, name: str, old: Any) -> None:
+        kept_rows = all(map(_accepts_rows, old))
+        keeps_rows = all(map(_accepts_rows, _checked_transformers(self.gradient_transformers)))
+        if kept_rows and not keeps_rows and self.tables():
+            self._refuse_after_build(name)  # an average above may count on untouched rows
 
-    def apply_pairs(self, pairs: Pairs) -> None:
+    def _tables_moved_by_rows(self) -> list[Variable]:
+        keeps_rows = all(map(_accepts_rows, self.gradient_transformers))
+        return super()._tables_moved_by_rows() if keeps_rows else []
+
+    def _step(self, pairs: Pairs, context: Context) -> Outcome:
         overwritten = [pair for pair in pairs if is_overwritten(pair[1])]
-        pairs = self.with_table_rows([pair for pair in pairs if not is_overwritten(pair[1])])
-        factor = self.loss_scale_factor
-        if factor:
+        pairs = [pair for pair in pairs if not is_overwritten(pair[1])]
+        if factor := self.loss_scale_factor:
             pairs = _times(pairs, 1 / factor)
         for transformer in self.gradient_transformers:
             pairs = self._transformed(transformer, pairs)
         # The inner optimizer unscales for itself.
-        self.apply_inner((_times(pairs, factor) if factor else pairs) + overwritten)
+        pairs = (_times(pairs, factor) if factor else pairs) + overwritten
+        return super()._step(self._receive(pairs), context)
 
     def _transformed(self, transformer: Transformer, pairs: Pairs) -> Pairs:
         sparse = {id(table) for table in self.tables() if _accepts_rows(transformer)}
@@ -67,7 +77,8 @@ class Transformed(OptimizerWrapper):
             raise TypeError(
                 f"{transformer!r} must return (gradient, variable) pairs. Received: {result!r}"
             ) from error
-        return list(zip(checked(pairs), (variable for _, variable in pairs), strict=True))
+        variables = self._own_variables([variable for _, variable in pairs])
+        return list(zip(checked(pairs), variables, strict=True))
 
 
 def _times(pairs: Pairs, factor: float) -> Pairs:

@@ -82,6 +82,7 @@ class AveragedOptimizerWrapper(optimizers.AveragedOptimizerWrapper):
 
         def update() -> None:
             state = {"lr_t": self.learning_rate}
+            # The op has no argument for the count, and reads it from here.
             self._earlier_iterations = native.placed(before)
             try:
                 for entry in entries:
@@ -89,7 +90,8 @@ class AveragedOptimizerWrapper(optimizers.AveragedOptimizerWrapper):
             finally:
                 self._earlier_iterations = None
 
-        self.run_if(self._update_count() != before, update)
+        state = [*(entry.weight for entry in entries), *self.variables]
+        native.run_if(self._update_count() != before, update, state)
 
 
 AveragedOptimizerWrapper.register(optimizers.MovingAverage)

@@ -1,21 +1,19 @@
 """`tfa.optimizers.MultiOptimizer`."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import keras
 
-from talweg._core import checks, keras_private
 from talweg._core.serialization import deserialized, register_as
 from talweg._core.variables import path_of
-from talweg.backend import Tensor, Variable
-from talweg.engine.base import Pairs, RowAwareOptimizer
-from talweg.wrappers.base import apply_to, checked_inner
+from talweg.backend import Variable
+from talweg.engine.adapter import checked_inner
+from talweg.engine.partitioned import PartitionedOptimizer
 
 
 @dataclass
-class _Part:
+class _Group:
     """`members` are layers, variables or paths. Paths may change on loading; positions do not."""
 
     optimizer: Any
@@ -40,7 +38,7 @@ class _Part:
 
 
 @register_as("AddonsMultiOptimizer")
-class MultiOptimizer(RowAwareOptimizer):
+class MultiOptimizer(PartitionedOptimizer):
     """An optimizer for each group of layers. Weights in no group are not trained.
 
     `learning_rate` is that of the first optimizer; setting it scales all of them alike.
@@ -58,90 +56,45 @@ class MultiOptimizer(RowAwareOptimizer):
     ) -> None:
         if bool(optimizers_and_layers) == bool(optimizer_specs):
             raise RuntimeError("Pass one of `optimizers_and_layers` and `optimizer_specs`.")
-        parts = [
-            _Part(optimizer, list(layers) if isinstance(layers, list | tuple) else [layers])
+        groups = [
+            _Group(optimizer, list(layers) if isinstance(layers, list | tuple) else [layers])
             for optimizer, layers in optimizers_and_layers or ()
         ] + [
-            _Part(spec["optimizer"], list(spec["weights"]), list(spec.get("positions", ())))
+            _Group(spec["optimizer"], list(spec["weights"]), list(spec.get("positions", ())))
             for spec in map(deserialized, optimizer_specs or ())
         ]
-        for part in parts:
-            part.optimizer = checked_inner(part.optimizer, "MultiOptimizer")
-            if factor := part.optimizer.loss_scale_factor:
-                checks.reject("loss_scale_factor", factor, "left out, as the loss is shared")
-        super().__init__(learning_rate=lambda: parts[0].optimizer.learning_rate, name=name)
-        self._parts = parts
+        for group in groups:
+            group.optimizer = checked_inner(group.optimizer, "MultiOptimizer")
+        super().__init__([group.optimizer for group in groups], default=None, name=name)
+        self._groups = groups
 
     @classmethod
     def create_optimizer_spec(cls, optimizer: Any, layers_or_model: Any) -> dict[str, Any]:
         layers = layers_or_model if isinstance(layers_or_model, list) else [layers_or_model]
-        return {"optimizer": optimizer, "weights": _Part(optimizer, layers).paths()}
+        return {"optimizer": optimizer, "weights": _Group(optimizer, layers).paths()}
 
     @property
     def optimizer_specs(self) -> list[dict[str, Any]]:
-        return [{"optimizer": part.optimizer, "weights": part.paths()} for part in self._parts]
+        return [{"optimizer": group.optimizer, "weights": group.paths()} for group in self._groups]
 
-    def __dir__(self) -> Iterable[str]:
-        # Keras saves every optimizer that `dir` leads it to, and this one stores their state.
-        return [name for name in super().__dir__() if name != "optimizer_specs"]
-
-    @property
-    def variables(self) -> list[Variable]:
-        return [*super().variables, *(v for part in self._parts for v in part.optimizer.variables)]
-
-    @property
-    def learning_rate(self) -> Tensor:
-        return self._parts[0].optimizer.learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, value: Any) -> None:
-        rates = [float(keras.ops.convert_to_numpy(p.optimizer.learning_rate)) for p in self._parts]
-        if callable(value) or not rates[0]:
-            checks.reject("learning_rate", value, "set on each optimizer itself")
-        for part, rate in zip(self._parts, rates, strict=True):
-            part.optimizer.learning_rate = rate * float(value) / rates[0]
-
-    def _ours(self) -> list[Any]:
-        return [p.optimizer for p in self._parts if isinstance(p.optimizer, RowAwareOptimizer)]
-
-    def tables(self) -> list[Variable]:
-        return [table for optimizer in self._ours() for table in optimizer.tables()]
-
-    def quiet_tables(self) -> list[Variable]:
-        return [table for optimizer in self._ours() for table in optimizer.quiet_tables()]
-
-    def settle(self) -> None:
-        for optimizer in self._ours():
-            optimizer.settle()
-
-    def build_state(self, variables: list[Variable]) -> None:
-        for part in self._parts:
-            if own := part.choose(variables):
-                part.optimizer.build(own)
-        trained = {place for part in self._parts for place in part.positions}
+    def _assign(self, variables: list[Variable]) -> list[list[Variable]]:
+        chosen = [group.choose(variables) for group in self._groups]
+        trained = {place for group in self._groups for place in group.positions}
         if left := [path_of(v) for place, v in enumerate(variables) if place not in trained]:
             self._notices.warn(f"{left} have no optimizer, and stay as they are.")
+        return chosen
 
-    def apply_pairs(self, pairs: Pairs) -> None:
-        by_position = {self.position(variable): (g, variable) for g, variable in pairs}
-        for part in self._parts:
-            if own := [by_position[place] for place in part.positions if place in by_position]:
-                apply_to(part.optimizer, own)
-        self._count_call()
-
-    def end_fit(self, variables: list[Variable]) -> None:
-        known = keras_private.built_variables(self)
-        for part in filter(lambda part: part.positions and self.built, self._parts):
-            part.optimizer.finalize_variable_values([known[place] for place in part.positions])
+    def build_state(self, variables: list[Variable]) -> None:
+        self._build_parts(variables, holder=None)  # its files have no variable for a part's scale
 
     def get_config(self) -> dict[str, Any]:
         specs = [
             {
-                "optimizer": keras.optimizers.serialize(part.optimizer),
-                "weights": part.paths(),
-                "positions": part.positions,
+                "optimizer": keras.optimizers.serialize(group.optimizer),
+                "weights": group.paths(),
+                "positions": group.positions,
             }
-            for part in self._parts
+            for group in self._groups
         ]
         return {"name": self.name, "optimizer_specs": specs}
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from talweg.backend import self_placing
-from talweg.backend.jax import branches, rows, versions
+from talweg.backend.jax import branches, rows, settings, versions
 from talweg.backend.protocol import Function, FusedJob, Runner, Tensor, Variable
 
 absolute = jnp.abs
@@ -57,6 +57,8 @@ lookup = rows.lookup
 expect_rows = rows.expect_rows
 run_if = branches.run_if
 exchange_if = branches.exchange_if
+is_tracing = is_within_step = settings.is_tracing
+compiled_settings = settings.Settings
 
 _WORTH_COMPILING = 2**18  # elements
 
@@ -124,6 +126,10 @@ def has_value(variable: Variable) -> bool:
     return True
 
 
+def was_restored(variables: Sequence[Variable]) -> bool:
+    return False
+
+
 def read(variable: Variable) -> Tensor:
     return variable.value
 
@@ -143,12 +149,12 @@ def has_static_shapes(variable: Variable) -> bool:
     return True
 
 
-def _is_tracing() -> bool:
-    return isinstance(jnp.zeros(()), jax.core.Tracer)
+def branches_freely(condition: Tensor) -> bool:
+    return bool(jax.default_backend() == "cpu")
 
 
 def can_fuse_now() -> bool:
-    return not _is_tracing()  # else XLA is about to fuse the whole step
+    return not is_tracing()  # else XLA is about to fuse the whole step
 
 
 def fuse(job: FusedJob) -> Runner | None:
@@ -167,7 +173,7 @@ def fuse(job: FusedJob) -> Runner | None:
 
 
 def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
-    if not _is_tracing():
+    if not is_tracing():
         return value
     # A real dependency, which XLA cannot optimize away: no sign is ever 2.
     probes = [x[(slice(1),) * x.ndim].sum() for x in map(tensor, tensors)]
@@ -201,7 +207,7 @@ in_replicas = across_replicas
 
 def can_raise() -> bool:
     # A compiled step that fails takes the variables that were donated to it along.
-    return not _is_tracing()
+    return not is_tracing()
 
 
 def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:

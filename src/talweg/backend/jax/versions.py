@@ -14,6 +14,9 @@ OLDEST_KNOWN, NEWEST_KNOWN = "0.7", "0.12"
 WIDENS_BFLOAT16_ON_CPU = jax.__version_info__ < (0, 11, 2)
 """Whether XLA converts a whole bfloat16 table to float32, and back, to write one row."""
 
+new_cell = getattr(jax, "new_ref", None)
+"""Makes a mutable array that a compiled function may close over; None before JAX 0.7.2."""
+
 
 def with_float64() -> AbstractContextManager[Any]:
     module = jax if jax.__version_info__ >= (0, 8) else jax.experimental

@@ -13,7 +13,7 @@ from talweg.backend.protocol import (
     Tensor,
     Variable,
 )
-from talweg.backend.tensorflow import fusion, replicas, rows, variables
+from talweg.backend.tensorflow import fusion, replicas, rows, settings, variables
 from talweg.backend.tensorflow.variables import tracing_for_xla
 
 absolute = tf.abs
@@ -42,6 +42,7 @@ unusual_places = self_placing.unusual_places
 on_device_of = self_placing.on_device_of
 start_counter = self_placing.start_counter
 has_value = variables.has_value
+was_restored = variables.was_restored
 read = read_counter = variables.read
 write = write_counter = variables.write
 add_integer_rows = variables.add_integer_rows
@@ -66,6 +67,7 @@ is_chief = replicas.is_chief
 wait_for_workers = replicas.wait_for_workers
 across_replicas = replicas.across_replicas
 in_replicas = replicas.in_replicas
+compiled_settings = settings.Settings
 
 
 def tensor(value: Any, dtype: str | None = None) -> Tensor:
@@ -130,6 +132,19 @@ def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
 
 def has_static_shapes(variable: Variable) -> bool:
     return tracing_for_xla()
+
+
+def is_tracing() -> bool:
+    return not tf.executing_eagerly()
+
+
+def is_within_step() -> bool:
+    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    return is_tracing() or bool(in_replica)
+
+
+def branches_freely(condition: Tensor) -> bool:
+    return not (tracing_for_xla() or tf.config.get_visible_devices("GPU"))
 
 
 def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:

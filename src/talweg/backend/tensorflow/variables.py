@@ -1,6 +1,6 @@
 """Reading and writing TensorFlow's variables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -34,6 +34,11 @@ def is_on_gpu(variable: Variable) -> bool:
 
 def has_value(variable: Variable) -> bool:
     return not tf.executing_eagerly() or bool(resource_of(variable).is_initialized())
+
+
+def was_restored(variables: Sequence[Variable]) -> bool:
+    # TensorFlow notes on each object which restore has reached it, and -1 for none.
+    return any(getattr(variable, "_self_update_uid", -1) >= 0 for variable in variables)
 
 
 def read(variable: Variable) -> Tensor:

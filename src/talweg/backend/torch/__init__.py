@@ -8,6 +8,7 @@ from typing import Any, cast
 import keras
 import torch
 
+from talweg.backend import uncompiled
 from talweg.backend.protocol import Function, Tensor, Variable
 from talweg.backend.torch import devices, fusion, lookups, replicas, rows
 
@@ -129,6 +130,10 @@ def has_value(variable: Variable) -> bool:
     return True
 
 
+def was_restored(variables: Sequence[Variable]) -> bool:
+    return False
+
+
 def read(variable: Variable) -> Tensor:
     return variable.value.detach()
 
@@ -146,6 +151,21 @@ def is_dense_like(gradient: Any, shape: tuple[int, ...], dtype: str) -> bool:
     )
 
 
+def is_tracing() -> bool:
+    return False
+
+
+is_within_step = is_tracing
+
+
+def compiled_settings() -> uncompiled.Settings:
+    return uncompiled.Settings(tensor)
+
+
+def branches_freely(condition: Tensor) -> bool:
+    return devices.is_on_host(condition)
+
+
 def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
     if condition:
         action()
@@ -156,7 +176,9 @@ def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
 
 
 def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
-    for first, second in pairs if condition else ():
+    if not condition:
+        return
+    for first, second in pairs:
         held = copy(read(first))
         write(first, read(second))
         write(second, held)

@@ -3,20 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import keras
 
 from talweg._core.interrupts import uninterrupted
 from talweg._core.variables import working_dtype
+from talweg._core.watching import own_writes
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.base import Pairs
+from talweg.engine import released_hooks
+from talweg.engine.context import Context, Outcome, Pairs, SharedAverages
 from talweg.engine.fusion import Fusion, checked_jit_compile
-from talweg.engine.gradients import TouchedRows, values_of
+from talweg.engine.gradients import TouchedRows, standardize, values_of
 from talweg.engine.storage import NamedState
 from talweg.wrappers.averaging.non_trainable import NonTrainableValues
 from talweg.wrappers.averaging.weight_average import Average
-from talweg.wrappers.base import OptimizerWrapper, unwrapped
+from talweg.wrappers.base import OptimizerWrapper
+from talweg.wrappers.following import Follower, overwrite, restart_copies
+from talweg.wrappers.nesting import unwrapped
 
 
 class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
@@ -27,6 +32,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     """
 
     starts_at_zero: ClassVar[bool] = False
+    _updates_at_start = 0
 
     def __init__(
         self,
@@ -40,7 +46,12 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         self.jit_compile = checked_jit_compile(jit_compile)
         self._fusion = Fusion()
         self._averages: list[Average] = []
-        self._non_trainable = NonTrainableValues()
+        self._non_trainable = NonTrainableValues(self._hides_live_weights)
+        self._follower: Follower | None = None
+
+    def _accept_setting(self, name: str, old: Any) -> None:
+        if name == "jit_compile":
+            checked_jit_compile(self.jit_compile)
 
     @abstractmethod
     def average_op(self, weight: Tensor, average: Tensor, step: Tensor) -> Tensor:
@@ -54,7 +65,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         """The tables whose rows are caught up by `share` rather than given to `average_op`."""
         return []
 
-    def quiet_tables(self) -> list[Variable]:
+    def _tables_moved_by_rows(self) -> list[Variable]:
         return []  # a swap moves every row
 
     def build_state(self, variables: list[Variable]) -> None:
@@ -77,35 +88,84 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         entry = Average(weight, self.add_slot(weight, "average"), working_dtype(weight))
         if is_lazy:
             entry.row_clocks = self._add_integer_a_row(weight, "average_clocks")
-            entry.set_clocks(self._now())
+            if not native.was_restored([entry.row_clocks]):
+                entry.set_clocks(self._now())
         if keras.backend.standardize_dtype(weight.dtype) != entry.dtype:
             entry.stash = self.add_variable_from_reference(weight, "stash")
         return entry
 
     def start_state(self) -> None:
         super().start_state()
-        for entry in () if self.starts_at_zero else self._averages:
-            native.write(entry.average, native.copy(entry.read_weight()))
+        if not native.was_restored([entry.average for entry in self._averages]):
+            self._updates_at_start = int(self._update_count())
+            if not self.starts_at_zero:
+                for entry in self._averages:
+                    overwrite(entry.average, entry.read_weight())
+        weights = [entry.weight for entry in self._averages]
+        self._follower = Follower(self, weights, list(map(self._copies_of, self._averages)))
+
+    def _copies_of(self, entry: Average) -> list[Variable]:
+        return [v for v in (entry.average, entry.row_clocks, entry.stash) if v is not None]
+
+    def _keeps_live_weights(self) -> bool:
+        return self.swapped or super()._keeps_live_weights()
+
+    def _hides_live_weights(self) -> bool:
+        return self.swapped
+
+    def _follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
+        """An average keeps its history, of the weights as they were until now."""
+        entry = self._averages[self._position(weight)]
+        has_history = int(self._update_count()) not in (0, self._updates_at_start)
+        with native.constants_in(entry.dtype):
+            if self.swapped or not (has_history or self.starts_at_zero):
+                self._restart_at(entry, value)
+            else:
+                entry.catch_up(self.share, self._now())
+
+    def _restart(self, weight: Variable) -> None:
+        self._restart_at(self._averages[self._position(weight)], native.read(weight))
+
+    def _restart_at(self, entry: Average, value: Tensor) -> None:
+        for copy in self._copies_of(entry):
+            if copy is entry.row_clocks:
+                entry.set_clocks(self._now())
+            else:
+                overwrite(copy, value)
 
     def _now(self) -> Tensor:
         return native.placed(self._update_count(), self._swapped)
 
-    def apply_pairs(self, pairs: Pairs) -> None:
-        pairs = self.with_table_rows(pairs)
+    def _step(self, pairs: Pairs, context: Context) -> Outcome:
         swapped = native.read_counter(self._swapped) > 0
         if native.has_static_shapes(self._swapped):
             swapped = native.after([values_of(gradient) for gradient, _ in pairs], swapped)
-        self._swap_out(swapped)
+        self._swap_out(swapped, _not_frozen(self._averages, context.frozen))
         if lazy := self._by_rows:
             pairs = [(self._caught_up(g, lazy[id(v)]) if id(v) in lazy else g, v) for g, v in pairs]
-        self.step_and_average(pairs)
+        if released_hooks.overrides(type(self), "step_and_average"):
+            return released_hooks.through(self, context, lambda: self.step_and_average(pairs))
+        return self._step_and_average(pairs, context)
 
     def step_and_average(self, pairs: Pairs) -> None:
-        self.update_averages(self._by_steps, self.apply_inner(pairs))
+        """A released hook; see `engine.released_hooks`."""
+        self._step_and_average(self._receive(pairs), released_hooks.waiting_context(self))
+
+    def _step_and_average(self, pairs: Pairs, context: Context) -> Outcome:
+        before = self._update_count()
+        outcome = self._pass_on(pairs, replace(context, averages=self._shared_averages(before)))
+        entries = _not_frozen(self._by_steps, context.frozen)
+        left = [entry for entry in entries if id(entry.average) not in outcome.written]
+        self.update_averages(left, before)
+        return outcome
+
+    def _shared_averages(self, before: Tensor) -> SharedAverages | None:
+        """Those that the rule beneath may update in its own pass."""
+        return None
 
     def _caught_up(self, gradient: Any, entry: Average) -> Any:
         """Catch up the rows about to change. That step is folded in at their next catch-up."""
-        now = self._now()
+        now, gradient = self._now(), standardize(gradient, entry.weight, is_table=True)
         if isinstance(gradient, TouchedRows):
             return gradient._replace(indices=entry.catch_up_rows(gradient.indices, self.share, now))
         entry.catch_up(self.share, now)
@@ -138,6 +198,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def averages(self) -> list[Tensor]:
         """One tensor for each variable that the optimizer was built with, in order."""
         self._require_built()
+        self._restart_frozen()
         if self.swapped:
             return [entry.swapped_value() for entry in self._averages]
         with native.constants_in(max(entry.dtype for entry in self._averages)):
@@ -148,8 +209,8 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         self._require_built()
         if name != "average":
             return self.inner_optimizer.get_slot(variable, name)
-        self.settle()
-        return self._averages[self.position(variable)].average
+        self._bring_up_to_date()
+        return self._averages[self._position(variable)].average
 
     def shadow_copy(self, model_or_weights: Any) -> None:
         """The set-up call of Addons and the Model Garden, which `build` makes needless."""
@@ -162,41 +223,64 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def has_shadow_copy(self) -> bool:
         return bool(self.built)
 
-    def settle(self) -> None:
-        super().settle()
-        for entry in self._averages:
-            with native.constants_in(entry.dtype):
-                entry.catch_up(self.share, self._now())
+    def _catch_up(self, frozen: frozenset[int] = frozenset()) -> None:
+        super()._catch_up(frozen)
+        with own_writes():
+            for entry in _not_frozen(self._averages, frozen):
+                with native.constants_in(entry.dtype):
+                    entry.catch_up(self.share, self._now())
+
+    def _restart_frozen(self) -> None:
+        if self._follower:
+            self._follower.restart_frozen()
+
+    def _bring_up_to_date(self) -> None:
+        self._restart_frozen()
+        released_hooks.own_stage(self)._catch_up()
 
     def assign_average_vars(self, variables: Iterable[Variable]) -> None:
         """Overwrite variables with their averages, for good. Those without one stay."""
         self._require_built()
         variables = list(variables)
         wanted, swapped = {id(variable) for variable in variables}, self.swapped
-        self.settle()
+        self._bring_up_to_date()
         for entry in self._averages:
             if id(entry.weight) in wanted and swapped:
-                entry.forget_live_weight()
+                self._keep_average(entry)
             elif id(entry.weight) in wanted:
-                native.write(entry.weight, native.copy(native.read(entry.average)))
+                entry.weight.assign(native.copy(native.tensor(entry.average, entry.weight.dtype)))
         if not swapped:
             self._non_trainable.assign(variables)
 
     def swap_weights(self) -> None:
         """Exchange the weights and their averages, exactly. A second call undoes it."""
         self._require_built()
-        with uninterrupted():
+        with uninterrupted(), own_writes():
             swap_in, always = not self.swapped, native.read(self._swapped) >= 0
             if swap_in:
-                self.settle()
+                self._bring_up_to_date()
                 for entry in self._averages:
                     entry.fill_stash()
             native.exchange_if(always, [entry.swapped_pair() for entry in self._averages])
             self._swapped.assign(int(swap_in))
             self.swap_non_trainable(swap_in)
 
-    def _swap_out(self, condition: Tensor) -> None:
-        native.exchange_if(condition, map(Average.swapped_pair, self._averages))
+    def _keep_average(self, entry: Average) -> None:
+        """While swapped, make the average the weight that training goes on from."""
+        with own_writes():
+            entry.forget_live_weight()
+        restart_copies(entry.weight, but_for=self)
+
+    def _swap_out_to_train(self) -> None:
+        """A weight that was frozen while it held its average stays as it is, as in a step."""
+        if self.swapped:
+            for entry in self._averages:
+                if not entry.weight.trainable:
+                    self._keep_average(entry)
+            self.swap_weights()
+
+    def _swap_out(self, condition: Tensor, entries: list[Average]) -> None:
+        native.exchange_if(condition, map(Average.swapped_pair, entries))
         native.write_counter(self._swapped, native.zeros_like(native.read_counter(self._swapped)))
 
     @contextmanager
@@ -213,7 +297,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def end_fit(self, variables: list[Variable]) -> None:
         if not self.swapped:  # else the inner optimizer might overwrite the averages
-            self.settle()  # after `fit`, anything may set the weights
+            self._bring_up_to_date()  # for whoever writes to the weights past `assign`
             super().end_fit(variables)
 
     @property
@@ -222,7 +306,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def follow(self, model: Any) -> None:
         """Let swaps reach the model's non-trainable weights; `UseAverages` calls this."""
-        self._non_trainable.attach(model)
+        self._non_trainable.attach(model, but_for=[entry.weight for entry in self._averages])
 
     def update_non_trainable(self) -> None:
         """Average the followed non-trainable weights, if this kind of average does."""
@@ -245,3 +329,9 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def load_named_state(self, state: NamedState) -> None:
         super().load_named_state(state)
         self._non_trainable.load_named_state(self._state_prefix(), state)
+        if self._follower:
+            self._follower.note_load()
+
+
+def _not_frozen(entries: list[Average], frozen: frozenset[int]) -> list[Average]:
+    return [entry for entry in entries if id(entry.weight) not in frozen] if frozen else entries

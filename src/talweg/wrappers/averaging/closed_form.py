@@ -1,17 +1,16 @@
 """The base of the averages that are linear in the weights."""
 
 from abc import abstractmethod
-from functools import cache
+from functools import cache, partial
+from types import MappingProxyType
 
 from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import FusedJob
-from talweg.engine import RuleOptimizer
-from talweg.engine.base import Pairs
-from talweg.engine.dense_steps import Riders
+from talweg.engine.context import SharedAverages
+from talweg.engine.settings import fingerprint
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
 from talweg.wrappers.averaging.weight_average import Average
-from talweg.wrappers.base import OptimizerWrapper
 
 
 class ClosedFormAverage(AveragedOptimizerWrapper):
@@ -29,33 +28,22 @@ class ClosedFormAverage(AveragedOptimizerWrapper):
         return type(self).average_op is not ClosedFormAverage.average_op
 
     def lazily_averaged(self) -> list[Variable]:
-        return [] if self._has_own_op() else OptimizerWrapper.quiet_tables(self)
+        return [] if self._has_own_op() else self._inner._tables_moved_by_rows()
 
     def build_state(self, variables: list[Variable]) -> None:
         super().build_state(variables)
-        self._riders = Riders(
-            {id(entry.weight): entry.average for entry in self._by_steps},
-            lambda before, dtype: self.share(before, before + 1, dtype),
-        )
+        # Read-only, so that Keras does not track the averages a second time.
+        self._by_weight = MappingProxyType({id(e.weight): e.average for e in self._by_steps})
 
-    def step_and_average(self, pairs: Pairs) -> None:
-        inner = self.inner_optimizer
-        # Each call must be one update that leaves the weights as the rule gave them.
-        may_ride = (
-            isinstance(inner, RuleOptimizer)
-            and not (inner.gradient_accumulation_steps or inner.use_ema or self._has_own_op())
-            and inner.jit_compile == self.jit_compile
-        )
-        if not may_ride:
-            super().step_and_average(pairs)
-            return
-        inner.dense_steps.riders = self._riders
-        try:
-            before = self.apply_inner(pairs)
-        finally:
-            inner.dense_steps.riders = None
-        done = inner.dense_steps.written
-        self.update_averages([e for e in self._by_steps if id(e.average) not in done], before)
+    def _shared_averages(self, before: Tensor) -> SharedAverages | None:
+        if self._has_own_op():
+            return None
+
+        def share(dtype: str) -> Tensor:
+            since = native.placed(before, self._swapped)
+            return self.share(since, since + 1, dtype)
+
+        return SharedAverages(self._by_weight, cache(share), self.jit_compile)
 
     def update_averages(self, entries: list[Average], before: Tensor) -> None:
         if self._has_own_op():
@@ -76,7 +64,9 @@ class ClosedFormAverage(AveragedOptimizerWrapper):
                 sources=[entry.weight for entry in group],
             )
 
-        for place in self._fusion.run(self, entries, [], lambda d: [share(d)], _kind, job_for):
+        settings = partial(fingerprint, self)
+        fused = self._fusion.run(settings, entries, [], lambda d: [share(d)], _kind, job_for)
+        for place in fused.left:
             entry = entries[place]
             new = native.blend(native.read(entry.average), entry.read_weight(), share(entry.dtype))
             native.write(entry.average, new)

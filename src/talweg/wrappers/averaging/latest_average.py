@@ -43,13 +43,25 @@ class LatestAverage(AveragedOptimizerWrapper):
     def update_averages(self, entries: list[Average], before: Tensor) -> None:
         super().update_averages(entries, before)
         now = self._update_count()
-        self.run_if((now != before) & (now % self.period == 0), self._take_snapshot)
+        is_due = (now != before) & (now % self.period == 0)
+        state = [self._taken, *(copy for entry in entries for copy in self._copies_of(entry))]
+        native.run_if(is_due, lambda: self._take_snapshot(entries), state)
 
-    def _take_snapshot(self) -> None:
+    def _copies_of(self, entry: Average) -> list[Variable]:
+        return [*super()._copies_of(entry), *self._snapshots[self._position(entry.weight)]]
+
+    def _accept_setting(self, name: str, old: Any) -> None:
+        super()._accept_setting(name, old)
+        checks.integer("window", self.window, minimum=1)
+        checks.integer("period", self.period, minimum=1)
+        if name == "window":
+            self._refuse_after_build(name)
+
+    def _take_snapshot(self, entries: list[Average]) -> None:
         taken = native.read(self._taken) + 1
         newest = (taken - 1) % self.window
-        for entry, snapshots in zip(self._averages, self._snapshots, strict=True):
-            weight = entry.read_weight()
+        for entry in entries:
+            weight, snapshots = entry.read_weight(), self._snapshots[self._position(entry.weight)]
             # Summing differences keeps the mean of equal snapshots exact.
             differences = native.zeros_like(weight)
             for place, snapshot in enumerate(snapshots):

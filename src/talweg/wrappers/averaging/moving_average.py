@@ -9,7 +9,7 @@ import numpy as np
 from talweg._core import checks
 from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine.base import Pairs
+from talweg.engine.context import Context, Outcome, Pairs
 from talweg.wrappers.averaging.closed_form import ClosedFormAverage
 
 _NEVER = 2**30  # a step that no run reaches, and that int32 can still add to
@@ -120,13 +120,13 @@ class ExponentialMovingAverage(ClosedFormAverage):
             since - start, until - start, dtype, self.average_decay, self.dynamic_decay
         )
 
-    def apply_pairs(self, pairs: Pairs) -> None:
+    def _step(self, pairs: Pairs, context: Context) -> Outcome:
         if not self.trainable_weights_only and self._non_trainable.weights is None:
             self._notices.warn(
                 "With trainable_weights_only=False, pass `talweg.callbacks.UseAverages()` to "
                 "`fit`: without it, the non-trainable weights are not averaged."
             )
-        super().apply_pairs(pairs)
+        return super()._step(pairs, context)
 
     @property
     def averages_non_trainable(self) -> bool:

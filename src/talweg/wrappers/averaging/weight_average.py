@@ -34,7 +34,7 @@ class Average:
         average = native.read(self.average)
         if self.row_clocks is None:
             return native.copy(average)
-        shares = share(native.cast_like(native.read(self.row_clocks), now), now, self.dtype)
+        shares = share(_not_after(native.read(self.row_clocks), now), now, self.dtype)
         return native.blend(average, self.read_weight(), along_rows(shares, len(average.shape)))
 
     def swapped_value(self) -> Tensor:
@@ -51,7 +51,7 @@ class Average:
 
     def catch_up_rows(self, ids: Tensor, share: Share, now: Tensor) -> Tensor:
         """Fold in the rows' weights since their last change; return the ids to change them by."""
-        since = native.cast_like(native.read_rows(self.row_clocks, ids), now)
+        since = _not_after(native.read_rows(self.row_clocks, ids), now)
         shares = along_rows(share(since, now, self.dtype), len(self.weight.shape))
         weight = native.tensor(native.read_rows(self.weight, ids), self.dtype)
         average = native.blend(native.read_rows(self.average, ids), weight, shares)
@@ -71,3 +71,8 @@ class Average:
         """While swapped, make the average the weight that training goes on from."""
         weight, live = self.swapped_pair()
         native.write(live, native.copy(native.read(weight)))
+
+
+def _not_after(clocks: Tensor, now: Tensor) -> Tensor:
+    """Users set `iterations` back, to start a schedule again."""
+    return native.minimum(native.cast_like(clocks, now), now)

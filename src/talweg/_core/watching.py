@@ -1,0 +1,117 @@
+"""Noticing when something other than talweg assigns or freezes a variable.
+
+Keras has no hook for this, and every loader of its own and of users ends in `variable.assign`. So
+a watched variable gets a subclass of its class that reports, and is otherwise the same.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import keras
+
+from talweg._core import keras_private
+from talweg.backend import Tensor, Variable, native
+from talweg.backend.scopes import current_stateless_scope
+
+_is_own: ContextVar[bool] = ContextVar("own_writes", default=False)
+_watchers: dict[int, "weakref.WeakSet[Any]"] = {}
+
+
+class Watcher:
+    def before_assign(self, variable: Variable, value: Tensor) -> None:
+        """The variable still has its old value."""
+
+    def after_assign(self, variable: Variable, is_handed_back: bool) -> None:
+        """`is_handed_back` says that the value is a compiled JAX step's own result."""
+
+    def after_unseen_assign(self, variable: Variable) -> None:
+        """It was assigned at some time before it could be watched."""
+
+    def before_freeze(self, variable: Variable, is_frozen: bool) -> None:
+        """`trainable` is about to change."""
+
+
+@contextmanager
+def own_writes() -> Iterator[None]:
+    """A scope whose assignments are not reported: an update, a swap, or something temporary."""
+    token = _is_own.set(True)
+    try:
+        yield
+    finally:
+        _is_own.reset(token)
+
+
+def watch(variable: Variable, watcher: Watcher) -> None:
+    """It lasts as long as the watcher does. A plain `tf.Variable` cannot be watched."""
+    if not isinstance(variable, keras.Variable):
+        return
+    if id(variable) not in _watchers:
+        _watchers[id(variable)] = weakref.WeakSet()
+        weakref.finalize(variable, _watchers.pop, id(variable))
+        base: Any = type(variable)
+        object.__setattr__(variable, "__class__", _reporting(base))
+    _watchers[id(variable)].add(watcher)
+
+
+def watchers_of(variable: Variable) -> list[Any]:
+    return list(_watchers.get(id(variable), ()))
+
+
+def _listeners(variable: Variable) -> list[Any]:
+    if _is_own.get() or not (watchers := watchers_of(variable)):
+        return []
+    return [] if native.is_within_step() or current_stateless_scope() else watchers
+
+
+@contextmanager
+def _reported(variable: Variable, value: Any, watchers: list[Any]) -> Iterator[None]:
+    is_handed_back = not keras_private.holds_value(variable)
+    with own_writes():
+        if watchers and not is_handed_back:
+            new = keras.ops.convert_to_tensor(value, variable.dtype)
+            if tuple(new.shape) == tuple(variable.shape):  # else Keras is about to refuse it
+                for watcher in watchers:
+                    watcher.before_assign(variable, new)
+        yield
+        for watcher in watchers:
+            watcher.after_assign(variable, is_handed_back)
+
+
+@cache
+def _reporting(base: Any) -> type:
+    class Variable(base):
+        __slots__ = ()
+
+        def assign(self, value: Any) -> Any:
+            if _is_own.get() or not (watchers := _listeners(self)):
+                return super().assign(value)
+            value = keras.ops.convert_to_tensor(value, self.dtype)
+            with _reported(self, value, watchers):
+                return super().assign(value)
+
+        def _restore_from_tensors(self, restored: dict[str, Tensor]) -> Any:
+            """`tf.train.Checkpoint` goes past `assign`."""
+            with _reported(self, restored["VARIABLE_VALUE"], _listeners(self)):
+                return super()._restore_from_tensors(restored)
+
+        @property
+        def trainable(self) -> bool:
+            return bool(super().trainable)
+
+        @trainable.setter
+        def trainable(self, value: bool) -> None:
+            if bool(value) != self.trainable:
+                for watcher in _listeners(self):
+                    with own_writes():
+                        watcher.before_freeze(self, not value)
+            base.trainable.fset(self, value)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            # A copy is not watched, and this class has no name to be found by.
+            return object.__new__, (base,), vars(self)
+
+    return Variable

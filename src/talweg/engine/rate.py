@@ -1,0 +1,166 @@
+"""The one place that makes a learning rate: `source(clock) * scale * context.rate_factor`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg._core import checks, keras_private
+from talweg.backend import Tensor, Variable, native
+from talweg.backend.protocol import CompiledSettings
+from talweg.engine.context import Context
+from talweg.engine.storage import NamedState
+
+
+def is_schedule(source: Any) -> bool:
+    return isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
+
+
+def scheduled(schedule: Callable[[Tensor], Any], count: Tensor) -> Tensor:
+    """A schedule's value. It is worked out where the count is, which on torch is the host."""
+    with native.on_device_of(count):
+        value = schedule(count)
+    return native.placed(value)
+
+
+def as_float(value: Any) -> float:
+    is_tensor = keras.ops.is_tensor(value) or isinstance(value, keras.Variable)
+    return float(keras.ops.convert_to_numpy(value) if is_tensor else value)
+
+
+class Rate:
+    """The rate of one optimizer that updates weights itself.
+
+    Its source is what Keras keeps: a variable, a schedule or a function. Setting a number assigns
+    the variable, and scales the other two.
+
+    Args:
+        optimizer: Holds the source.
+        accessor: The `learning_rate` property that reads and replaces the source.
+        count: Gives what a schedule sees, unless the context has a clock.
+        settings: Carries the scale into compiled steps, where no variable does.
+    """
+
+    def __init__(
+        self, optimizer: Any, accessor: Any, count: Callable[[], Tensor], settings: CompiledSettings
+    ) -> None:
+        self.optimizer, self._accessor, self._count = optimizer, accessor, count
+        self._settings = settings
+        self._scale = 1.0
+        self.scale_variable: Variable | None = None
+        self.level_before_zero: float | None = None
+
+    @property
+    def source(self) -> Any:
+        return keras_private.learning_rate_source(self.optimizer)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.source, keras.Variable)
+
+    def add_scale_variable(self, holder: Any) -> None:
+        if is_schedule(self.source):
+            initializer = keras.initializers.Constant(self._scale)
+            self.scale_variable = holder.add_variable((), initializer, name="rate_scale")
+
+    def differs_from_source(self, context: Context) -> bool:
+        return is_schedule(self.source) or self._scale != 1 or context.rate_factor is not None
+
+    def at(self, context: Context) -> Tensor:
+        """A plain constant rate is given as its variable, as in Keras."""
+        rate = self._unscaled(context)
+        factors = [context.rate_factor, None if self.is_constant else self._read_scale()]
+        for factor in factors:
+            if factor is not None:
+                rate = native.tensor(rate, keras.backend.standardize_dtype(factor.dtype)) * factor
+        return rate
+
+    def _unscaled(self, context: Context) -> Tensor:
+        if not is_schedule(self.source):
+            return self._accessor.fget(self.optimizer)
+        return scheduled(self.source, self._count() if context.clock is None else context.clock)
+
+    def _read_scale(self) -> Tensor | None:
+        if self.scale_variable is not None:
+            return native.read(self.scale_variable)
+        if self._scale == 1 and not is_schedule(self.source):
+            return None
+        return self._settings.number("rate_scale", self._scale, keras.config.floatx())
+
+    def set(self, value: Any, context: Context) -> None:
+        """Make `value` the source if it is a schedule or function, and else the current rate."""
+        if callable(value):
+            self._set_scale(1.0)
+            self._accessor.fset(self.optimizer, value)
+            self._settings.change("learning_rate", value)
+        elif self.is_constant:
+            self._accessor.fset(self.optimizer, value)
+        else:
+            wanted = checks.non_negative("learning_rate", as_float(value))
+            if unscaled := as_float(self._unscaled(context)):
+                self._set_scale(wanted / unscaled)
+            elif wanted:
+                checks.reject("learning_rate", value, "left alone while the schedule gives 0")
+
+    @property
+    def level(self) -> float:
+        """The one number that can be set: a constant rate, or else the scale."""
+        return as_float(self._accessor.fget(self.optimizer)) if self.is_constant else self.scale
+
+    @level.setter
+    def level(self, value: float) -> None:
+        if self.is_constant:
+            self._accessor.fset(self.optimizer, value)
+        else:
+            self._set_scale(value)
+
+    @property
+    def scale(self) -> float:
+        return self._scale if self.scale_variable is None else as_float(self.scale_variable)
+
+    def _set_scale(self, scale: float) -> None:
+        if self.scale_variable is not None:
+            self.scale_variable.assign(scale)
+        elif scale != self._scale:
+            self._scale = scale
+            self._settings.change("rate_scale", scale)
+
+    def named_state(self) -> NamedState:
+        state = {}
+        if self.scale != 1:
+            state["rate_scale"] = np.asarray(self.scale, keras.config.floatx())
+        if self.level_before_zero is not None:
+            state["level_before_zero"] = np.asarray(self.level_before_zero)
+        return state
+
+    def load_named_state(self, state: NamedState, default_scale: float = 1.0) -> None:
+        self._set_scale(float(state.get("rate_scale", default_scale)))
+        before = state.get("level_before_zero")
+        self.level_before_zero = None if before is None else float(before)
+
+
+def scale_together(rates: Sequence[Rate], value: Any, current: Callable[[], Tensor]) -> None:
+    """Scale several rates alike, until `current()`, which is one of them, gives `value`.
+
+    Their proportions outlast a rate of 0, with which a warm-up begins.
+    """
+    if callable(value):
+        checks.reject("learning_rate", value, "a number; a schedule is set on each part itself")
+    wanted = checks.non_negative("learning_rate", as_float(value))
+    levels = [rate.level for rate in rates]
+    if not wanted:
+        if as_float(current()):
+            for rate, level in zip(rates, levels, strict=True):
+                rate.level, rate.level_before_zero = 0.0, level
+        return
+    for rate, level in zip(rates, levels, strict=True):
+        if not level and rate.level_before_zero:
+            rate.level = rate.level_before_zero
+    now = as_float(current())
+    for rate, level in zip(rates, levels, strict=True):
+        rate.level = rate.level * wanted / now if now else level
+    if not now:
+        checks.reject("learning_rate", value, "set on each part itself while the rate is 0")
+    for rate in rates:
+        rate.level_before_zero = None

@@ -1,0 +1,97 @@
+"""A copy of an optimizer without its state, at another rate."""
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg._core import keras_private, keras_versions
+from talweg.backend import Variable
+from talweg.engine.adapter import stage_of
+from talweg.engine.partitioned import PartitionedOptimizer
+from talweg.engine.parts import SPANNING_OPTIONS
+from talweg.engine.rate import as_float, is_schedule
+from talweg.wrappers.lookahead import Lookahead
+from talweg.wrappers.loss_scale import LossScaleOptimizer
+from talweg.wrappers.nesting import unwrapped
+from talweg.wrappers.transformed import Transformed
+
+_STEPS_SEARCHED = np.unique(np.geomspace(1, 1e6, 61).astype(int)) - 1  # for a schedule's peak
+
+
+def fresh_copy(optimizer: Any, variables: list[Variable], rate: float) -> Any:
+    """With the wrappers that shape a step, and without those that only watch.
+
+    The rates of parts keep their proportions; for a schedule, that of its peak.
+    """
+    *wrappers, innermost = unwrapped(optimizer)
+    if isinstance(innermost, PartitionedOptimizer) or keras_versions.is_multi_optimizer(innermost):
+        copy = _copy_of_parts(innermost, variables, rate)
+    else:
+        with warnings.catch_warnings(action="ignore"):  # about a rate that is a lambda
+            config = innermost.get_config()
+        if "learning_rate" not in config:
+            raise ValueError(f"{type(innermost).__name__} has no one learning rate to find.")
+        copy = type(innermost).from_config(config | {"learning_rate": rate})
+    for wrapper in reversed(wrappers):
+        if isinstance(wrapper, Transformed):
+            copy = Transformed(copy, wrapper.gradient_transformers)
+        elif isinstance(wrapper, Lookahead):
+            copy = Lookahead(copy, wrapper.sync_period, wrapper.slow_step_size)
+        elif isinstance(wrapper, keras.optimizers.LossScaleOptimizer):
+            copy = LossScaleOptimizer(copy, wrapper.initial_scale)
+    return copy
+
+
+def _copy_of_parts(optimizer: Any, variables: list[Variable], rate: float) -> Any:
+    parts, default = _parts_of(optimizer, variables)
+    lead = next((place for place, (part, _) in enumerate(parts) if part is default), 0)
+    peaks = [_peak_rate(part) for part, _ in parts]
+    if not peaks[lead]:
+        raise ValueError(f"The rate of {parts[lead][0].name!r}, which stands for all parts, is 0.")
+    copies = [
+        (fresh_copy(part, own, rate * peak / peaks[lead]), own)
+        for (part, own), peak in zip(parts, peaks, strict=True)
+    ]
+    options = {name: getattr(optimizer, name) for name in SPANNING_OPTIONS}
+    return _GivenParts(copies, copies[lead][0], **options)
+
+
+def _parts_of(optimizer: Any, variables: list[Variable]) -> tuple[list[tuple[Any, Any]], Any]:
+    """The parts that get variables, each with those; and the default part."""
+    if not isinstance(optimizer, PartitionedOptimizer):
+        chosen = [keras_private.part_for(optimizer, variable) for variable in variables]
+        pairs = list(zip(variables, chosen, strict=True))
+        parts = [(o, [v for v, own in pairs if own is o]) for o in dict.fromkeys(chosen)]
+        return parts, keras_private.default_part(optimizer)
+    held = optimizer._parts
+    assigned = (
+        [p.variables for p in held.parts] if optimizer.built else optimizer._assign(variables)
+    )
+    trained = set(map(id, variables))
+    assigned = [[variable for variable in own if id(variable) in trained] for own in assigned]
+    parts = [(p.optimizer, own) for p, own in zip(held.parts, assigned, strict=True) if own]
+    return parts, held.default
+
+
+def _peak_rate(optimizer: Any) -> float:
+    rate = stage_of(optimizer)._rates()[0]
+    if not is_schedule(rate.source):
+        return as_float(optimizer.learning_rate)
+    return rate.scale * max(as_float(rate.source(int(step))) for step in _STEPS_SEARCHED)
+
+
+class _GivenParts(PartitionedOptimizer):
+    def __init__(
+        self, parts: list[tuple[Any, list[Variable]]], default: Any, **options: Any
+    ) -> None:
+        super().__init__([optimizer for optimizer, _ in parts], default, **options)
+        for part, (_, variables) in zip(self._parts.parts, parts, strict=True):
+            part.variables = variables
+
+    def _assign(self, variables: list[Variable]) -> list[list[Variable]]:
+        return [part.variables for part in self._parts.parts]
+
+    def build_state(self, variables: list[Variable]) -> None:
+        self._build_parts(variables, holder=None)

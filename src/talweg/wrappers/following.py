@@ -1,0 +1,116 @@
+"""Keeping a wrapper's copies of the weights true when someone else sets or freezes a weight."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
+
+from talweg._core import keras_private
+from talweg._core.watching import Watcher, own_writes, watch, watchers_of
+from talweg.backend import Tensor, Variable, native
+
+
+class CopyKeeper(Protocol):
+    def _call_counter(self) -> Variable: ...
+
+    def _hides_live_weights(self) -> bool:
+        """Whether the model holds other values than those that training would go on from."""
+
+    def _follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
+        """The weight is about to be set. `is_whole`: count even the entries that stay as new."""
+
+    def _restart(self, weight: Variable) -> None:
+        """Make all copies of the weight equal to it."""
+
+
+class Follower(Watcher):
+    """Tells a keeper what is done to its weights. It costs nothing in a step.
+
+    A weight that is set together with its copies is being loaded, and is none of the keeper's
+    business. Loaders go in any order, so the first half of such a pair waits for the second,
+    until the optimizer is next called.
+
+    Args:
+        keeper: The wrapper.
+        weights: Those that it has copies of.
+        copies: For each weight, the variables that the keeper would write on its account.
+    """
+
+    def __init__(
+        self, keeper: CopyKeeper, weights: Sequence[Variable], copies: Sequence[list[Variable]]
+    ) -> None:
+        self.keeper, self._counter = keeper, keeper._call_counter()
+        self._weights = {id(weight): weight for weight in weights}
+        self._copies: Mapping[int, list[Variable]] = dict(zip(self._weights, copies, strict=True))
+        self._came_first: dict[int, Literal["weight", "copy"]] = {}
+        self._paired_at: int | None = None
+        self._frozen_at: dict[int, int | None] = {}
+        for variable in (self._counter, *weights, *(copy for own in copies for copy in own)):
+            watch(variable, self)
+
+    def _calls(self) -> int | None:
+        return int(self._counter.numpy()) if keras_private.holds_value(self._counter) else None
+
+    def before_assign(self, variable: Variable, value: Tensor) -> None:
+        if (calls := self._calls()) is None:
+            return  # JAX's `fit` has the state, and will overwrite this
+        if calls != self._paired_at:
+            self._came_first, self._paired_at = {}, calls
+        if variable is self._counter:
+            self._paired_at = int(value)
+            self._frozen_at = dict.fromkeys(self._frozen_at, self._paired_at)
+        elif id(variable) in self._weights:
+            self._before_weight_is_set(variable, value)
+        elif self._came_first.pop(id(variable), None) != "weight":
+            self._came_first[id(variable)] = "copy"
+
+    def _before_weight_is_set(self, weight: Variable, value: Tensor) -> None:
+        copies = set(map(id, self._copies[id(weight)]))
+        loaded = {copy for copy in copies if self._came_first.get(copy) == "copy"}
+        for copy in loaded:
+            del self._came_first[copy]
+        self._came_first |= dict.fromkeys(copies - loaded, "weight")
+        if not loaded:
+            is_whole = any(f.keeper._hides_live_weights() for f in _followers_of(weight))
+            self.keeper._follow(weight, value, is_whole)
+
+    def after_unseen_assign(self, variable: Variable) -> None:
+        self.keeper._follow(variable, native.copy(native.read(variable)), is_whole=True)
+
+    def note_load(self) -> None:
+        """Keras has loaded the state, which it does after the weights."""
+        self._came_first = {}
+        self._frozen_at = dict.fromkeys(self._frozen_at, self._calls())
+
+    def before_freeze(self, variable: Variable, is_frozen: bool) -> None:
+        if id(variable) not in self._weights:
+            return
+        if is_frozen:
+            self._frozen_at[id(variable)] = self._calls()
+        else:
+            self.restart_frozen()
+            self._frozen_at.pop(id(variable), None)
+
+    def restart_frozen(self) -> None:
+        """Steps pass over a frozen weight, so its copies are brought up to it afterwards."""
+        if not self._frozen_at or (calls := self._calls()) is None:
+            return
+        with own_writes():
+            for key, frozen_at in self._frozen_at.items():
+                if frozen_at != calls:
+                    self.keeper._restart(self._weights[key])
+        self._frozen_at = dict.fromkeys(self._frozen_at, calls)
+
+
+def restart_copies(weight: Variable, but_for: CopyKeeper) -> None:
+    """In the other wrappers, make the value that the weight has now the one to go on from."""
+    with own_writes():
+        for follower in _followers_of(weight):
+            if follower.keeper is not but_for:
+                follower.keeper._restart(weight)
+
+
+def _followers_of(weight: Variable) -> list[Follower]:
+    return [watcher for watcher in watchers_of(weight) if isinstance(watcher, Follower)]
+
+
+def overwrite(copy: Variable, value: Tensor) -> None:
+    native.write(copy, native.copy(value))
