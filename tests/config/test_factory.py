@@ -22,6 +22,8 @@ REQUIRED = {
     "scale_fn": "tests>halved",
     "default_optimizer": {"type": "adam"},
     "optimizer_map": {"bias": {"type": "lion"}},
+    "default": {"type": "adam"},
+    "parts": {"bias": {"type": "lion"}},
     "total_steps": 10,
 }
 

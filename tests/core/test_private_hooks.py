@@ -9,6 +9,7 @@ import pytest
 
 import talweg
 from support.arrays import native_sparse, variable
+from talweg._core import keras_versions
 
 pytestmark = pytest.mark.stack
 SOURCE = Path(talweg.__file__).parent
@@ -18,6 +19,7 @@ OPTIMIZER_HOOKS = {
     "_iterations",
     "_learning_rate",
     "_model_variables_moving_average",
+    "_track_variable",
     "_trainable_variables",
     "_trainable_variables_indices",
     "_var_key",
@@ -30,6 +32,15 @@ def test_keras_optimizer(name):
     optimizer = keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2)
     optimizer.build([variable([1.0])])
     assert hasattr(optimizer, name)
+
+
+@pytest.mark.skipif(keras_versions.VERSION < (3, 15), reason="Keras has no MultiOptimizer yet")
+def test_keras_multi_optimizer():
+    default, weight = keras.optimizers.SGD(), variable([1.0])
+    optimizer = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(default))
+    optimizer.build([weight])
+    assert optimizer._optimizer_map(weight) is optimizer._optimizer_map.default_optimizer is default
+    assert optimizer._var_to_optimizer_idx == {optimizer._var_key(weight): 0}
 
 
 def test_keras_nested_layers():
@@ -102,6 +113,18 @@ def test_tensorflow_determinism_and_checkpoint_hooks():
     assert is_op_determinism_enabled() is False
     assert list(variable([1.0])._serialize_to_tensors()) == ["VARIABLE_VALUE"]
     assert callable(keras.Variable._restore_from_tensors)
+
+
+@pytest.mark.backend("tensorflow")
+def test_tensorflow_marks_what_a_checkpoint_has_restored(tmp_path):
+    import tensorflow as tf
+
+    weight = variable([1.0])
+    checkpoint = tf.train.Checkpoint(weight=weight)
+    path = checkpoint.write(str(tmp_path / "one"))
+    assert getattr(weight, "_self_update_uid", -1) == -1
+    checkpoint.read(path)
+    assert weight._self_update_uid >= 0
 
 
 @pytest.mark.backend("torch")

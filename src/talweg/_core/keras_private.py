@@ -38,6 +38,16 @@ def twin(optimizer: Any, rate: Tensor | None, replaced: dict[str, Any]) -> Itera
             vars(optimizer)[name] = value
 
 
+def preparing_variables(optimizer: Any, prepare: Callable[[Variable], None]) -> Any:
+    """A `twin` that hands each variable that it adds to `prepare`, before that is tracked."""
+
+    def track(variable: Variable) -> None:
+        prepare(variable)
+        optimizer._track_variable(variable)
+
+    return twin(optimizer, None, {"_track_variable": track})
+
+
 @contextmanager
 def schedule_fixed_at(optimizer: Any, step: Tensor) -> Iterator[None]:
     """Only for the released hook `rate_scope`."""

@@ -31,6 +31,9 @@ class Watcher:
     def after_unseen_assign(self, variable: Variable) -> None:
         """It was assigned at some time before it could be watched."""
 
+    def after_load(self) -> None:
+        """The optimizer's state has been loaded, from a file that had the weights too."""
+
     def before_freeze(self, variable: Variable, is_frozen: bool) -> None:
         """`trainable` is about to change."""
 

@@ -96,8 +96,12 @@ def write(variable: Variable, value: Tensor) -> None:
 read_counter, write_counter = read, write
 
 
-def add_integer_rows(add: Callable[[str], Variable], dtype: str, stand_in: str) -> Variable:
-    return add(dtype)
+def integer_rows_dtype(dtype: str, stand_in: str) -> str:
+    return dtype
+
+
+def mark_as_integers(variable: Variable) -> None:
+    """Nothing to do: Keras's files are converted as they are loaded."""
 
 
 def lookup(table: Variable, ids: Tensor) -> Tensor:

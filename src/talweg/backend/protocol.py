@@ -214,13 +214,14 @@ class Backend(Protocol):
     def write_rows(self, variable: Variable, ids: Tensor, values: Tensor) -> None:
         """Overwrite the rows at merged ids, in place."""
 
-    def add_integer_rows(
-        self, add: Callable[[str], Variable], dtype: str, stand_in: str
-    ) -> Variable:
-        """Create, by `add(dtype)`, integer state that is to be written by rows.
+    def integer_rows_dtype(self, dtype: str, stand_in: str) -> str:
+        """The dtype of integer state that is to be written by rows.
 
-        Where that would be slow, it gets the float dtype `stand_in`, and holds the same numbers.
+        Where `dtype` would be slow it is the float dtype `stand_in`, which holds the same numbers.
         """
+
+    def mark_as_integers(self, variable: Variable) -> None:
+        """Announce a new variable of such a stand-in dtype, before anything tracks it."""
 
     def lookup(self, table: Variable, ids: Tensor) -> Tensor:
         """`keras.ops.take(table, ids, axis=0)`, such that the gradient can stay row-sparse."""

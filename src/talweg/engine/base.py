@@ -101,9 +101,10 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
         # A weight created while TensorFlow traces a step gets its value only for the second trace.
         if self._started:
             return
-        with native.eagerly(), own_writes():
+        with native.eagerly():
             if all(map(native.has_value, keras_private.built_variables(self))):
-                self.start_state()
+                with own_writes():
+                    self.start_state()
                 self._started = True
                 self._storage.finish_loading()
 
@@ -146,12 +147,16 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
         return counter
 
     def _add_integer_a_row(self, table: Variable, name: str) -> Variable:
-        """Its dtype may be a float's; see `Backend.add_integer_rows`."""
-        return native.add_integer_rows(
-            lambda dtype: self.add_slot(table, name, shape=table.shape[:1], dtype=dtype),
-            "int",
-            stand_in="float64",
-        )
+        dtype = native.integer_rows_dtype("int", stand_in="float64")
+        return self._add_integers(dtype, table, name, 0.0, table.shape[:1])
+
+    def _add_integers(self, dtype: str, *slot_arguments: Any) -> Variable:
+        """Their dtype may be a float's; see `Backend.integer_rows_dtype`."""
+        if "int" in dtype:
+            return self.add_slot(*slot_arguments, dtype=dtype)  # type: ignore[misc]
+        # A checkpoint that waits for the variable fills it as soon as it is tracked.
+        with keras_private.preparing_variables(self, native.mark_as_integers) as optimizer:
+            return optimizer.add_slot(*slot_arguments, dtype=dtype)
 
     def _run_if(self, condition: Tensor, action: Callable[[], Any], context: Context) -> None:
         """Run an action that may write to the weights and to this optimizer's state."""
@@ -284,8 +289,11 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Any) -> None:
         """Load state. Where Keras would drop it for want of a build, it waits for the build."""
-        with own_writes():
-            self._storage.load(store)
+        self._storage.load(store)
+
+    def __reduce__(self) -> Any:
+        with self._storage.saving_apart():
+            return super().__reduce__()
 
 
 def _filled_with(value: float) -> Any:

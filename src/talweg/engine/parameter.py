@@ -33,17 +33,14 @@ class Parameter:
 
     def add_slot(self, optimizer: Any, name: str, slot: Slot) -> None:
         narrow_dtype = optimizer.state_dtype if slot.shape is None and not slot.exact else None
-
-        def add(dtype: str | None) -> Variable:
-            initial = slot.initial
+        dtype, initial = narrow_dtype, slot.initial
+        if narrow_dtype and self.is_table:
+            dtype = native.integer_rows_dtype(rounding.BITS, stand_in=narrow_dtype)
             if dtype == rounding.BITS:
                 initial = int(rounding.converted(initial, rounding.BITS))
-            return optimizer.add_slot(self.variable, name, initial, slot.shape, dtype)
-
-        if narrow_dtype and self.is_table:
-            self.slots[name] = native.add_integer_rows(add, rounding.BITS, narrow_dtype)
+            self.slots[name] = optimizer._add_integers(dtype, self.variable, name, initial)
         else:
-            self.slots[name] = add(narrow_dtype)
+            self.slots[name] = optimizer.add_slot(self.variable, name, initial, slot.shape, dtype)
         if narrow_dtype:
             self.narrow.append(name)
 

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from talweg._core import keras_private
 from talweg._core.notices import Notices
 from talweg._core.variables import path_of
-from talweg._core.watching import watchers_of
+from talweg._core.watching import own_writes, watchers_of
 from talweg.backend import Variable, native
 from talweg.engine import rounding
 from talweg.engine.waiting_state import EARLY_POSITIONS, WaitingState
@@ -24,6 +25,7 @@ _SCALER_LOST = (
     "with `talweg.optimizers.LossScaleOptimizer`, which is saved with the model."
 )
 _CHECKSUMS = "weight_checksums"  # of the weights that the state's copies belong to
+_APART = "saved_apart"  # from the weights, which then may be set before or after it is loaded
 
 
 class Storage:
@@ -36,6 +38,7 @@ class Storage:
         self._optimizer, self._notices = optimizer, notices
         self.before_build: list[Variable] = []
         self._waiting: WaitingState | None = None
+        self._is_saving_apart = False
 
     @property
     def is_waiting(self) -> bool:
@@ -43,7 +46,18 @@ class Storage:
 
     def save(self, store: Any) -> None:
         for key, value in self._waiting.as_now() if self._waiting else self._state():
-            store[key] = value
+            if key != _APART:
+                store[key] = value
+        if self._is_saving_apart:
+            store[_APART] = np.asarray(True)
+
+    @contextmanager
+    def saving_apart(self) -> Iterator[None]:
+        self._is_saving_apart = True
+        try:
+            yield
+        finally:
+            self._is_saving_apart = False
 
     def _state(self) -> Iterator[tuple[str, Any]]:
         optimizer, variables = self._optimizer, self._optimizer.stored_variables()
@@ -64,6 +78,8 @@ class Storage:
             return
         rates = [(rate, rate.level) for rate in optimizer._rates() if rate.is_constant]
         self._waiting = None
+        if isinstance(store, dict):  # not from a file of Keras's, which has the weights too
+            store, keys = store | {_APART: np.asarray(True)}, [*keys, _APART]
         if optimizer.built or sum(map(str.isdigit, keys)) <= len(optimizer.stored_variables()):
             self._assign(store)
         else:
@@ -81,7 +97,7 @@ class Storage:
         if waiting is None:
             return
         state = waiting.undo()
-        if self._assign(state) and _CHECKSUMS in state:
+        if self._assign(state) and _CHECKSUMS in state and _APART not in state:
             weights = keras_private.built_variables(self._optimizer)
             checksums = zip(weights, state[_CHECKSUMS], _checksums(weights), strict=False)
             for weight, saved, now in checksums:
@@ -102,8 +118,12 @@ class Storage:
                 f"The saved optimizer state was not loaded, as it does not fit: {difference}"
             )
             return False
-        for variable, value in zip(variables, saved[4 * has_scaler :], strict=True):
-            variable.assign(rounding.converted(value, variable.dtype))
+        with nullcontext() if _APART in keys else own_writes():
+            for variable, value in zip(variables, saved[4 * has_scaler :], strict=True):
+                variable.assign(rounding.converted(value, variable.dtype))
+        if _APART not in keys:
+            for watcher in {watcher for variable in variables for watcher in watchers_of(variable)}:
+                watcher.after_load()
         self._optimizer.load_named_state({k: np.array(store[k]) for k in keys if not k.isdigit()})
         if has_scaler:
             self._notices.warn(_SCALER_LOST)

@@ -18,10 +18,10 @@ class WaitingState:
 
     def __init__(self, optimizer: Any, state: NamedState) -> None:
         self._optimizer, self._state = optimizer, state
-        self._variables, self._rates = optimizer.stored_variables(), optimizer._rates()
+        self._early, self._rates = optimizer.stored_variables(), optimizer._rates()
         self._keys = self._early_keys()
         self._before = self._values()
-        for variable, key in zip(self._variables, self._keys, strict=False):
+        for variable, key in zip(self._early, self._keys, strict=False):
             variable.assign(state[key])
         optimizer.load_named_state({key: state[key] for key in state if not key.isdigit()})
         self._loaded = self._values()
@@ -32,9 +32,9 @@ class WaitingState:
         first = [self._state.get(str(position), np.ones(1)) for position in range(4)]
         kinds = "".join(value.dtype.kind for value in first if not value.shape)
         start = 4 if kinds == "ifif" and not (first[0] or first[1]) else 0  # Keras's scaler
-        positions = self._state.get(EARLY_POSITIONS, range(start, start + len(self._variables)))
+        positions = self._state.get(EARLY_POSITIONS, range(start, start + len(self._early)))
         keys = []
-        for variable, position in zip(self._variables, positions, strict=False):
+        for variable, position in zip(self._early, positions, strict=False):
             value = self._state.get(str(position))
             if (
                 value is None
@@ -46,11 +46,11 @@ class WaitingState:
         return keys
 
     def _values(self) -> list[Any]:
-        return [*(v.numpy().copy() for v in self._variables), *(r.level for r in self._rates)]
+        return [*(v.numpy().copy() for v in self._early), *(r.level for r in self._rates)]
 
     def _put(self, values: list[Any]) -> None:
         """None leaves one as it is."""
-        for target, value in zip([*self._variables, *self._rates], values, strict=True):
+        for target, value in zip([*self._early, *self._rates], values, strict=True):
             if value is not None and hasattr(target, "assign"):
                 target.assign(value)
             elif value is not None and not target.is_constant:
@@ -68,7 +68,7 @@ class WaitingState:
         self._put(self._before)
         # A schedule that is assigned takes the place of the variable that held the rate.
         kept = set(map(id, self._optimizer.stored_variables()))
-        gone = [k for v, k in zip(self._variables, self._keys, strict=False) if id(v) not in kept]
+        gone = [k for v, k in zip(self._early, self._keys, strict=False) if id(v) not in kept]
         keys = sorted(filter(str.isdigit, self._state), key=int)
         saved = [self._state[key] for key in keys if key not in gone]
         named = {key: value for key, value in self._state.items() if not key.isdigit()}

@@ -73,10 +73,10 @@ class Follower(Watcher):
             self.keeper._follow(weight, value, is_whole)
 
     def after_unseen_assign(self, variable: Variable) -> None:
-        self.keeper._follow(variable, native.copy(native.read(variable)), is_whole=True)
+        with own_writes():
+            self.keeper._follow(variable, native.copy(native.read(variable)), is_whole=True)
 
-    def note_load(self) -> None:
-        """Keras has loaded the state, which it does after the weights."""
+    def after_load(self) -> None:
         self._came_first = {}
         self._frozen_at = dict.fromkeys(self._frozen_at, self._calls())
 

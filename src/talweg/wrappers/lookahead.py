@@ -8,7 +8,6 @@ from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.context import Context, Outcome, Pairs
 from talweg.engine.released_hooks import own_stage
-from talweg.engine.storage import NamedState
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.following import Follower, overwrite
 
@@ -103,8 +102,3 @@ class Lookahead(OptimizerWrapper):
         if self._follower:
             self._follower.restart_frozen()
         super().end_fit(variables)
-
-    def load_named_state(self, state: NamedState) -> None:
-        super().load_named_state(state)
-        if self._follower:
-            self._follower.note_load()

@@ -17,8 +17,6 @@ from talweg.engine.gradients import values_of
 from talweg.engine.storage import NamedState
 from talweg.wrappers.base import OptimizerWrapper
 
-_OWN_SCALER = "Compile with `talweg.optimizers.LossScaleOptimizer(optimizer)` instead."
-
 
 def all_finite(pairs: Pairs) -> Tensor:
     flags = [native.all_finite(native.tensor(values_of(gradient))) for gradient, _ in pairs]
@@ -55,7 +53,7 @@ class SkipNonFinite(OptimizerWrapper):
         self.consecutive = self.add_counter("consecutive")
         self._alarm = _Alarm(self)
         self._has_scaler_above = False
-        self._count_before_fit = (0, 0)
+        self._counts_before_fit = (0, 0)
 
     def _accept_setting(self, name: str, old: Any) -> None:
         _checked_limit(self.max_consecutive)
@@ -90,7 +88,8 @@ class SkipNonFinite(OptimizerWrapper):
         elif self._has_scaler_above:
             self._notices.warn(
                 "Keras's loss scaler, which `mixed_float16` adds, hides the steps that it skips "
-                f"from max_consecutive={self.max_consecutive}. {_OWN_SCALER}"
+                f"from max_consecutive={self.max_consecutive}. Compile with "
+                "`talweg.optimizers.LossScaleOptimizer(optimizer)` instead."
             )
 
     def _note_bad_batch(self, is_bad: Tensor) -> None:
@@ -122,15 +121,16 @@ class SkipNonFinite(OptimizerWrapper):
 
     def end_fit(self, variables: list[Variable]) -> None:
         super().end_fit(variables)
-        is_over, before = self._take_overrun(), self._count_before_fit
-        self._count_before_fit = int(self._call_counter().numpy()), int(self.skipped.numpy())
-        is_unreached = before == self._count_before_fit and self._has_scaler_above
+        is_over, before = self._take_overrun(), self._counts_before_fit
+        self._counts_before_fit = int(self._call_counter().numpy()), int(self.skipped.numpy())
         if is_over and not isinstance(sys.exception(), FloatingPointError):
             raise self._error()
-        if is_unreached and self.max_consecutive is not None:
-            self._notices.warn(
-                f"Keras's loss scaler let no step through in this `fit`, and hid that from "
-                f"max_consecutive={self.max_consecutive}. {_OWN_SCALER}"
+        is_unreached = before == self._counts_before_fit and self._has_scaler_above
+        if is_unreached and self.max_consecutive is not None and not sys.exception():
+            self._check_scaler(None)
+            raise FloatingPointError(
+                "Keras's loss scaler let no step through in this `fit`: every gradient was "
+                "non-finite. The weights are as they were."
             )
 
 

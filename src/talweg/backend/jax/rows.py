@@ -1,6 +1,6 @@
 """Row-sparse gradients on JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -77,8 +77,12 @@ def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
     variable.assign(table.at[ids].set(values.astype(table.dtype), mode="drop"))
 
 
-def add_integer_rows(add: Callable[[str], Variable], dtype: str, stand_in: str) -> Variable:
-    return add(dtype)
+def integer_rows_dtype(dtype: str, stand_in: str) -> str:
+    return dtype
+
+
+def mark_as_integers(variable: Variable) -> None:
+    """Nothing to do: Keras's files are converted as they are loaded."""
 
 
 def lookup(table: Variable, ids: Tensor) -> Tensor:

@@ -45,7 +45,8 @@ has_value = variables.has_value
 was_restored = variables.was_restored
 read = read_counter = variables.read
 write = write_counter = variables.write
-add_integer_rows = variables.add_integer_rows
+integer_rows_dtype = variables.integer_rows_dtype
+mark_as_integers = variables.mark_as_integers
 nonzero_rows = rows.nonzero_rows
 sparse_parts = rows.sparse_parts
 scaled = rows.scaled

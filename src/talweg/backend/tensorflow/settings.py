@@ -1,6 +1,8 @@
 """Getting changed settings into TensorFlow's graphs; see `protocol.CompiledSettings`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import wraps
 from typing import Any
 
 import tensorflow as tf
@@ -48,15 +50,34 @@ class Settings:
 
 
 def _asked_at_each_call(answer: Callable[[], Any], dtype: str, key: Any) -> Tensor:
+    with _outside_control_flow() as graph:
+        if not graph.building_function:
+            return tf.constant(answer(), dtype)
+        captures = graph.function_captures
+        if key in captures.by_ref_internal:
+            return captures.by_ref_internal[key]
+        with tf.init_scope():
+            default = tf.constant(answer(), dtype)  # for an exported graph
+        placeholder = graph.capture_call_time_value(
+            lambda: tf.constant(answer(), dtype), tf.TensorSpec((), dtype), key, default
+        )
+    ask = captures.by_ref_external[key]
+
+    # A function that calls this one asks in its turn, and under `steps_per_execution` in a loop.
+    @wraps(ask)
+    def ask_from_anywhere() -> Any:
+        with nullcontext() if tf.executing_eagerly() else _outside_control_flow():
+            return ask()
+
+    captures.by_ref_external[key] = ask_from_anywhere
+    return placeholder
+
+
+@contextmanager
+def _outside_control_flow() -> Iterator[Any]:
     """The bodies of loops and conditionals cannot ask for themselves."""
     graph = tf.compat.v1.get_default_graph()
     while getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph
-    if not graph.building_function:
-        return tf.constant(answer(), dtype)
     with graph.as_default(), tf.control_dependencies(None):
-        with tf.init_scope():
-            default = tf.constant(answer(), dtype)  # for an exported graph
-        return graph.capture_call_time_value(
-            lambda: tf.constant(answer(), dtype), tf.TensorSpec((), dtype), key, default
-        )
+        yield graph

@@ -1,6 +1,6 @@
 """Reading and writing TensorFlow's variables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -50,14 +50,16 @@ def write(variable: Variable, value: Tensor) -> None:
     resource.assign(tf.cast(value, resource.dtype), read_value=False)
 
 
-def add_integer_rows(add: Callable[[str], Variable], dtype: str, stand_in: str) -> Variable:
+def integer_rows_dtype(dtype: str, stand_in: str) -> str:
     is_widened = stand_in == "bfloat16" and versions.WIDENS_BFLOAT16_ON_CPU
     if is_widened and not tf.config.get_visible_devices("GPU"):
-        return add(dtype)
+        return dtype
     # To scatter integers on a GPU, TensorFlow takes the whole variable to the host and back.
-    variable = add(stand_in)
+    return stand_in
+
+
+def mark_as_integers(variable: Variable) -> None:
     variable.__class__ = _IntegersInCheckpoints
-    return variable
 
 
 class _IntegersInCheckpoints(keras.Variable):

@@ -4,7 +4,6 @@ On the host, merged rows are as many as were touched. On a device, that number w
 waited for, table after table, so there shapes are static and the rest is padding.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -106,8 +105,12 @@ def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
         table.index_copy_(0, ids, values)
 
 
-def add_integer_rows(add: Callable[[str], Variable], dtype: str, stand_in: str) -> Variable:
-    return add(dtype)
+def integer_rows_dtype(dtype: str, stand_in: str) -> str:
+    return dtype
+
+
+def mark_as_integers(variable: Variable) -> None:
+    """Nothing to do: Keras's files are converted as they are loaded."""
 
 
 def _with_harmless_padding(table: Tensor, ids: Tensor, values: Tensor) -> IdsAndValues:

@@ -329,8 +329,6 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def load_named_state(self, state: NamedState) -> None:
         super().load_named_state(state)
         self._non_trainable.load_named_state(self._state_prefix(), state)
-        if self._follower:
-            self._follower.note_load()
 
 
 def _not_frozen(entries: list[Average], frozen: frozenset[int]) -> list[Average]:

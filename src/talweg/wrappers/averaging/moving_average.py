@@ -44,6 +44,13 @@ def ema_share(since: Tensor, until: Tensor, dtype: str, decay: float, dynamic: b
     return native.maximum(-native.expm1(log_kept), copied)
 
 
+def _check_setting(name: str, value: Any) -> None:
+    if name == "average_decay":
+        checks.fraction(name, value)
+    elif name == "start_step" or (name == "num_updates" and value is not None):
+        checks.integer(name, value)
+
+
 @register
 class MovingAverage(ClosedFormAverage):
     """An exponential moving average that starts at the initial weights, as in Addons.
@@ -75,6 +82,10 @@ class MovingAverage(ClosedFormAverage):
         )
         self.start_step = checks.integer("start_step", start_step)
         self.dynamic_decay = checks.flag("dynamic_decay", dynamic_decay)
+
+    def _accept_setting(self, name: str, old: Any) -> None:
+        super()._accept_setting(name, old)
+        _check_setting(name, getattr(self, name))
 
     def share(self, since: Tensor, until: Tensor, dtype: str) -> Tensor:
         decay = self.average_decay
@@ -113,6 +124,10 @@ class ExponentialMovingAverage(ClosedFormAverage):
         self.average_decay = checks.fraction("average_decay", average_decay)
         self.start_step = checks.integer("start_step", start_step)
         self.dynamic_decay = checks.flag("dynamic_decay", dynamic_decay)
+
+    def _accept_setting(self, name: str, old: Any) -> None:
+        super()._accept_setting(name, old)
+        _check_setting(name, getattr(self, name))
 
     def share(self, since: Tensor, until: Tensor, dtype: str) -> Tensor:
         start = self.start_step - 1
