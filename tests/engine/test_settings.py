@@ -148,7 +148,7 @@ def test_snapshots_keep_their_weight_when_the_period_changes():
 )
 def test_a_change_that_cannot_work_is_refused_and_undone(make, name, value, message):
     optimizer = make()
-    optimizer.build([variable([[1.0]])])
+    optimizer.build([variable([[1.0, 1.0]])])
     old = getattr(optimizer, name)
     with pytest.raises(ValueError, match=f"{message}.*{name}={value!r}"):
         setattr(optimizer, name, value)
@@ -257,4 +257,5 @@ def test_a_training_step_can_still_be_exported(tmp_path):
 
     module.step = step
     tf.saved_model.save(module, str(tmp_path))
-    assert_identical([tf.saved_model.load(str(tmp_path)).step(tensor([2.0]))], [[-1.5]])
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_identical([loaded.step(tensor([2.0]))], [[-1.5]])

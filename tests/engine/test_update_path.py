@@ -29,7 +29,8 @@ def test_a_gradient_reaches_its_rule_in_under_20_frames():
             return super().rule(*arguments)
 
     optimizer = optimizers.LossScaleOptimizer(MovingAverage(Counting()))
-    compiled_apply(optimizer, [variable(np.ones((3, 2)))])([talweg.Rows([1], tensor([[1, 1]]))])
+    rows = talweg.Rows(tensor([1], "int32"), tensor([[1, 1]]))
+    compiled_apply(optimizer, [variable(np.ones((3, 2)))])([rows])
     assert frames[0].count("apply") == 1
     assert len(frames[0]) < 20, frames[0]
 

@@ -45,7 +45,6 @@ def by_set_weights(model, source, folder):
 
 
 def by_load_weights(model, source, folder):
-    source.optimizer = None
     source.save_weights(folder / "other.weights.h5")
     model.load_weights(folder / "other.weights.h5")
 
@@ -59,7 +58,7 @@ def by_restore(model, source, folder):
 def by_average(model, source, folder):
     saver = ModelSaver(folder)
     saver.save_best(source, score=1.0, step=1)
-    saver.average(model)
+    saver.average(model, saver.best())
 
 
 def by_tensorflow(model, source, folder):
@@ -80,6 +79,7 @@ def by_tensorflow(model, source, folder):
 )
 def test_weights_that_are_loaded_between_two_fits_stand(names, load, tmp_path):
     model, source = small_model(wrap(names, LazyAdam(0.1))), small_model("sgd")
+    source.optimizer, source.compiled = None, False
     source.set_weights(tens(source))
     fit(model, size=20, callbacks=[UseAverages()] * (names != "Lookahead"))
     load(model, source, tmp_path)

@@ -236,7 +236,7 @@ class Backend(Protocol):
         """What else in the step being traced costs as much as the table, and the cure."""
 
     def run_if(
-        self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]
+        self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]
     ) -> None:
         """Run `action`, which writes to no more than `variables`, if a scalar is true."""
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from talweg._core import checks
 from talweg._core.notices import TalwegWarning
+from talweg._core.watching import own_writes
 from talweg.backend import native
 from talweg.checkpoints import manifest as manifests
 from talweg.checkpoints import model_files, soup
@@ -215,7 +216,7 @@ class ModelSaver:
         """Load the mean of the checkpoints' weights, reading one at a time; return those used.
 
         With `score_fn(model)`, each joins in turn only if the score gets no worse, so give the
-        best first. The optimizer's state stays as it is; after an error, so do the weights.
+        best first. Training goes on from the mean; after an error, from the weights as they were.
         """
         candidates = list(candidates)
         if not candidates:
@@ -226,12 +227,14 @@ class ModelSaver:
             for candidate in candidates:
                 self._verify(index, candidate)
                 model_files.check_weights(model, candidate.path)
-            original = model.get_weights()
-            try:
-                return soup.load_mean(model, candidates, scorer, self._folder.policy.is_better)
-            except BaseException:
-                model.set_weights(original)
-                raise
+            original, is_better = model.get_weights(), self._folder.policy.is_better
+            with own_writes():  # the optimizer's copies follow only the result
+                try:
+                    mean, used = soup.mean_of(model, candidates, scorer, is_better)
+                finally:
+                    model.set_weights(original)
+        model.set_weights(mean)
+        return used
 
 
 def _plain(value: Any) -> Any:

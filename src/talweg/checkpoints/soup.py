@@ -12,13 +12,13 @@ from talweg.checkpoints import model_files
 from talweg.store.ranking import Candidate, IsBetter
 
 
-def load_mean(
+def mean_of(
     model: Any,
     candidates: Sequence[Candidate],
     score_fn: Callable[[Any], float] | None,
     is_better: IsBetter,
-) -> list[Candidate]:
-    """Load the mean, or the greedy soup of Wortsman et al. (2022), and return what went in."""
+) -> tuple[list[Any], list[Candidate]]:
+    """The mean, or the greedy soup of Wortsman et al. (2022), and what went in. It sets weights."""
     used: list[Candidate] = []
     mean: list[Any] = []
     soup: Candidate | None = None
@@ -35,8 +35,7 @@ def load_mean(
         mean = trial
     if not used:
         raise ValueError("`score_fn` gave no candidate a finite score.")
-    model.set_weights(mean)
-    return used
+    return mean, used
 
 
 def _with_one_more(mean: list[Any], count: int, model: Any) -> list[Any]:

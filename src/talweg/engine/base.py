@@ -160,15 +160,11 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
 
     def _run_if(self, condition: Tensor, action: Callable[[], Any], context: Context) -> None:
         """Run an action that may write to the weights and to this optimizer's state."""
-
-        def act() -> None:
-            action()
-
         weights = [v for v in keras_private.built_variables(self) if id(v) not in context.frozen]
         if condition is True:
             action()
         else:
-            native.run_if(condition, act, [*weights, *self.variables])
+            native.run_if(condition, action, [*weights, *self.variables])
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         native.expect_rows(self.tables())

@@ -15,7 +15,7 @@ from talweg.backend import Tensor, native
 _LOW = 0xFFFF  # the bits that bfloat16 drops
 
 BITS = "int16"
-"""The dtype of a table's slots, unless `Backend.add_integer_rows` has reason to use bfloat16.
+"""The dtype of a table's slots, unless `Backend.integer_rows_dtype` has reason to use bfloat16.
 
 On CPUs, older versions of XLA widen a whole bfloat16 array to write one row.
 """

@@ -10,7 +10,7 @@ from talweg.backend import Tensor, Variable, native
 from talweg.engine import clipping
 from talweg.engine.adapter import KerasMultiOptimizer, checked_inner, stage_of
 from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.context import Context, Outcome, Pairs, SharedAverages
 from talweg.engine.released_hooks import ReleasedWrapperHooks
 from talweg.engine.settings import setting_names
 from talweg.engine.stage import Stage
@@ -39,7 +39,7 @@ def _forwarded(name: str) -> Any:
 class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
     """Sits around any Keras optimizer, and forwards its rate, clock, loss scale and state.
 
-    A subclass overrides `_step`, and passes the update on by `super()._step`.
+    A subclass overrides `_step`, and passes the update on by `_pass_on`.
     """
 
     _inner: Stage
@@ -76,6 +76,9 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
         return self.inner_optimizer
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if self._forwards and name == "loss_scale_factor":
+            self._set_option(name, value)  # TensorFlow would drop the None that a scaler sets
+            return
         if self._forwards and name[0] != "_" and not hasattr(type(self), name):
             self._refuse_inner_setting(name, value)
         super().__setattr__(name, value)
@@ -132,11 +135,15 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
         return self.iterations
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        # Shared averages are of the weights as this wrapper leaves them, so they stop here.
-        return self._pass_on(pairs, replace(context, averages=None))
+        return self._pass_on(pairs, context)
 
-    def _pass_on(self, pairs: Pairs, context: Context) -> Outcome:
+    def _pass_on(
+        self, pairs: Pairs, context: Context, averages: SharedAverages | None = None
+    ) -> Outcome:
+        """Averages from above are of the weights as this wrapper leaves them, and stop here."""
         self._settings.note_use()
+        if averages is not context.averages:
+            context = replace(context, averages=averages)
         return self._inner._step(pairs, self._own_context(context))
 
     def get_config(self) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Lookahead(OptimizerWrapper):
         self._follower = Follower(self, weights, [[slow] for slow in self._slow])
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        outcome = super()._step(pairs, context)
+        outcome = self._pass_on(pairs, context)
         is_due = outcome.is_update & (self._update_count() % self.sync_period == 0)
         self._run_if(is_due, lambda: self._sync(context), context)
         return outcome

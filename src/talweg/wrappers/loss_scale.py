@@ -1,6 +1,7 @@
 """Dynamic loss scaling at the cost of the touched rows."""
 
 import math
+from functools import partial
 from typing import Any
 
 import keras
@@ -58,7 +59,7 @@ class LossScaleOptimizer(OptimizerWrapper, keras.optimizers.LossScaleOptimizer):
         self._used_initial_scale = False
         unscaled = [(g if is_overwritten(v) else scaled(g, 1 / used), v) for g, v in pairs]
         finite = all_finite(unscaled)  # a scale below 1 can make a finite gradient overflow
-        self._run_if(finite, lambda: OptimizerWrapper._step(self, unscaled, context), context)
+        self._run_if(finite, partial(self._pass_on, unscaled, context), context)
         self._move_scale(scale, finite)
         self._note_bad_batch(~finite & (scale <= min(1.0, self.initial_scale)))
         return Outcome(self._update_count() != before)

@@ -3,7 +3,7 @@
 import operator
 import sys
 import threading
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import keras
@@ -77,7 +77,7 @@ class SkipNonFinite(OptimizerWrapper):
         if limit is not None and not native.can_raise():
             proceed = proceed & (run <= limit)
             self._alarm.wait_for(context.outermost or self)
-        self._run_if(proceed, lambda: OptimizerWrapper._step(self, pairs, context), context)
+        self._run_if(proceed, partial(self._pass_on, pairs, context), context)
         skip = native.cast_like(~proceed, run)
         self._count(skip, (run + 1) * skip)
         return Outcome(self._update_count() != before)

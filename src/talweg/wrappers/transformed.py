@@ -61,7 +61,7 @@ class Transformed(OptimizerWrapper):
             pairs = self._transformed(transformer, pairs)
         # The inner optimizer unscales for itself.
         pairs = (_times(pairs, factor) if factor else pairs) + overwritten
-        return super()._step(self._receive(pairs), context)
+        return self._pass_on(self._receive(pairs), context)
 
     def _transformed(self, transformer: Transformer, pairs: Pairs) -> Pairs:
         sparse = {id(table) for table in self.tables() if _accepts_rows(transformer)}

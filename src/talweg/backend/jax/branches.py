@@ -19,7 +19,7 @@ def _once_if(condition: Tensor, function: Callable[[Tensor, Any], Any], state: A
     return jax.lax.fori_loop(0, condition.astype("int32"), function, state)
 
 
-def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+def run_if(condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
     if not isinstance(condition, jax.core.Tracer):
         if condition:
             action()

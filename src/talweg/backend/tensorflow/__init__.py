@@ -148,17 +148,16 @@ def branches_freely(condition: Tensor) -> bool:
     return not (tracing_for_xla() or tf.config.get_visible_devices("GPU"))
 
 
-def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
-    if not tracing_for_xla():
-        tf.cond(condition, action, lambda: None)
-        return
-
-    def run_once(_: Tensor) -> list[Tensor]:
+def run_if(condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
+    def run_once(*_: Tensor) -> list[Tensor]:
         action()
         return [tf.constant(False)]
 
-    # A loop of zero or one turns: XLA updates a loop's state in place, but copies a `cond`'s.
-    tf.while_loop(lambda pending: pending, run_once, [condition])
+    if tracing_for_xla():
+        # A loop of zero or one turns: XLA updates a loop's state in place, but copies a `cond`'s.
+        tf.while_loop(lambda pending: pending, run_once, [condition])
+    else:
+        tf.cond(condition, run_once, lambda: [tf.constant(False)])
 
 
 def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:

@@ -167,7 +167,7 @@ def branches_freely(condition: Tensor) -> bool:
     return devices.is_on_host(condition)
 
 
-def run_if(condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+def run_if(condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
     if condition:
         action()
 

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import keras
@@ -153,7 +152,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def _step_and_average(self, pairs: Pairs, context: Context) -> Outcome:
         before = self._update_count()
-        outcome = self._pass_on(pairs, replace(context, averages=self._shared_averages(before)))
+        outcome = self._pass_on(pairs, context, self._shared_averages(before))
         entries = _not_frozen(self._by_steps, context.frozen)
         left = [entry for entry in entries if id(entry.average) not in outcome.written]
         self.update_averages(left, before)
