@@ -108,7 +108,9 @@ def lookup(table: Variable, ids: Tensor) -> Tensor:
     return ops.take(table, ids, axis=0)
 
 
-def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
+def exchange_if(
+    condition: Tensor, pairs: Iterable[tuple[Variable, Variable]], readers: Sequence[Tensor] = ()
+) -> None:
     if ops.convert_to_numpy(condition):
         for first, second in pairs:
             held = copy(read(first))

@@ -246,8 +246,16 @@ class Backend(Protocol):
         XLA copies a table unless it can see that every read of it comes before the write.
         """
 
-    def exchange_if(self, condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
-        """Exchange the values within each pair of like variables, if a scalar is true."""
+    def exchange_if(
+        self,
+        condition: Tensor,
+        pairs: Iterable[tuple[Variable, Variable]],
+        readers: Sequence[Tensor] = (),
+    ) -> None:
+        """Exchange the values within each pair of like variables, if a scalar is true.
+
+        `readers` are tensors that are computed from the old values; see `after`.
+        """
 
     def summed_replicas(self) -> int:
         """How many replicas' losses are summed, so that each must divide a mean by it."""

@@ -21,6 +21,12 @@ class EpochCounting(RowAwareOptimizer):
         self._epochs = self.add_counter("epochs")
         self._was_driven = False
 
+    def _accept_setting(self, name: str, old: Any) -> None:
+        if name != "steps_per_epoch":
+            super()._accept_setting(name, old)
+        elif self.steps_per_epoch is not None:
+            checks.integer(name, self.steps_per_epoch, minimum=1)
+
     @property
     def epochs(self) -> Variable:
         """The number of finished epochs. It can be set, and is saved with the model."""

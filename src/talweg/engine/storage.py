@@ -13,6 +13,12 @@ from talweg._core.variables import path_of
 from talweg._core.watching import own_writes, watchers_of
 from talweg.backend import Variable, native
 from talweg.engine import rounding
+from talweg.engine.frozen_state import (
+    FROZEN_POSITIONS,
+    FROZEN_WEIGHTS,
+    describe_frozen,
+    without_places,
+)
 from talweg.engine.waiting_state import EARLY_POSITIONS, WaitingState
 from talweg.engine.waiting_state import NamedState as NamedState
 
@@ -68,6 +74,8 @@ class Storage:
         positions = [place for place, variable in enumerate(variables) if id(variable) in early]
         if positions != list(range(len(positions))):
             yield EARLY_POSITIONS, np.asarray(positions)
+        if optimizer.built:
+            yield from describe_frozen(keras_private.built_variables(optimizer), variables).items()
         if optimizer._started and optimizer._keeps_live_weights():
             yield _CHECKSUMS, np.asarray(_checksums(keras_private.built_variables(optimizer)))
 
@@ -99,7 +107,10 @@ class Storage:
         state = waiting.undo()
         if self._assign(state) and _CHECKSUMS in state and _APART not in state:
             weights = keras_private.built_variables(self._optimizer)
-            checksums = zip(weights, state[_CHECKSUMS], _checksums(weights), strict=False)
+            stored = state[_CHECKSUMS]
+            if len(stored) > len(weights):
+                stored = without_places(stored, state.get(FROZEN_WEIGHTS, []))
+            checksums = zip(weights, stored, _checksums(weights), strict=False)
             for weight, saved, now in checksums:
                 if saved != now:
                     for watcher in watchers_of(weight):
@@ -111,6 +122,9 @@ class Storage:
         saved = [store[str(position)] for position in range(sum(map(str.isdigit, keys)))]
         if saved and len(saved) == len(self.before_build) and not np.any(saved[0]):
             variables = self.before_build  # it was saved before its first step
+        if FROZEN_POSITIONS in keys:
+            of_trainable = without_places(saved, store[FROZEN_POSITIONS])
+            saved = of_trainable if len(of_trainable) == len(variables) else saved
         shapes = [tuple(value.shape) for value in saved]
         has_scaler = shapes[:4] == [()] * 4 and not _difference(shapes[4:], variables)
         if not has_scaler and (difference := _difference(shapes, variables)):

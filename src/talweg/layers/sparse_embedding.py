@@ -33,7 +33,10 @@ class SparseEmbedding(keras.layers.Embedding):
         self._check_ids_are_exact(inputs)
         if self.lora_enabled:
             return super().call(inputs)
-        if keras.backend.standardize_dtype(inputs.dtype) not in ("int32", "int64"):
+        dtype = keras.backend.standardize_dtype(inputs.dtype)
+        if dtype in ("uint32", "uint64") and keras.backend.backend() != "jax":
+            inputs = keras.ops.cast(inputs, "int64")  # in int32, a huge id would be another row's
+        elif dtype not in ("int32", "int64"):
             inputs = keras.ops.cast(inputs, "int32")
         return keras.ops.cast(native.lookup(self.embeddings, inputs), self.compute_dtype)
 

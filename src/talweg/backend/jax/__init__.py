@@ -56,6 +56,7 @@ why_dense = rows.why_dense
 table_sized_work = rows.table_sized_work
 lookup = rows.lookup
 expect_rows = rows.expect_rows
+after = branches.after
 run_if = branches.run_if
 exchange_if = branches.exchange_if
 is_tracing = is_within_step = settings.is_tracing
@@ -171,15 +172,6 @@ def fuse(job: FusedJob) -> Runner | None:
                 variable.assign(value)
 
     return run
-
-
-def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
-    if not is_tracing():
-        return value
-    # A real dependency, which XLA cannot optimize away: no sign is ever 2.
-    probes = [x[(slice(1),) * x.ndim].sum() for x in map(tensor, tensors)]
-    never = jnp.any(jnp.array([jnp.sign(probe) == 2 for probe in probes]))
-    return jnp.where(never, jnp.zeros_like(value), value)
 
 
 def summed_replicas() -> int:

@@ -169,7 +169,9 @@ def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
     return tf.where(never, tf.zeros_like(value), value)
 
 
-def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
+def exchange_if(
+    condition: Tensor, pairs: Iterable[tuple[Variable, Variable]], readers: Sequence[Tensor] = ()
+) -> None:
     pairs = list(pairs)
 
     def exchange() -> None:
@@ -178,7 +180,7 @@ def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -
             write(first, read(second))
             write(second, held)
 
-    run_if(condition, exchange, [])
+    run_if(after(readers, condition) if readers else condition, exchange, [])
 
 
 def can_raise() -> bool:

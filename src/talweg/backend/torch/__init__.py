@@ -176,7 +176,9 @@ def after(tensors: Sequence[Tensor], value: Tensor) -> Tensor:
     return value
 
 
-def exchange_if(condition: Tensor, pairs: Iterable[tuple[Variable, Variable]]) -> None:
+def exchange_if(
+    condition: Tensor, pairs: Iterable[tuple[Variable, Variable]], readers: Sequence[Tensor] = ()
+) -> None:
     if not condition:
         return
     for first, second in pairs:

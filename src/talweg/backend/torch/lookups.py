@@ -52,17 +52,23 @@ class _Lookup(torch.autograd.Function):
 def lookup(table: Variable, ids: Tensor) -> Tensor:
     # Inference stays one graph for `torch.compile` and `torch.export`.
     if not (torch.is_grad_enabled() and table.trainable) or torch.compiler.is_exporting():
-        return keras.ops.take(table, ids, axis=0)
+        weight = keras.ops.convert_to_tensor(table)
+        return torch.nn.functional.embedding(_from_start(ids, weight), weight)
     return _differentiable_lookup(table, ids)
 
 
 @torch.compiler.disable  # sparse tensors crash the compiler
 def _differentiable_lookup(table: Variable, ids: Tensor) -> Tensor:
     weight = table.value
-    ids = torch.as_tensor(ids, device=weight.device).long()
     pending = _PendingLookup(table)
     _pending.add(pending)
-    return _Lookup.apply(weight, torch.where(ids < 0, ids + len(weight), ids), pending)
+    return _Lookup.apply(weight, _from_start(ids, weight), pending)
+
+
+def _from_start(ids: Tensor, weight: Tensor) -> Tensor:
+    """Not by Keras's `take`, which would cut a 64-bit id down to that of another row."""
+    ids = torch.as_tensor(ids, device=weight.device).long()
+    return torch.where(ids < 0, ids + weight.shape[0], ids)
 
 
 @torch.compiler.disable

@@ -136,10 +136,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         return native.placed(self._update_count(), self._swapped)
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        swapped = native.read_counter(self._swapped) > 0
-        if native.has_static_shapes(self._swapped):
-            swapped = native.after([values_of(gradient) for gradient, _ in pairs], swapped)
-        self._swap_out(swapped, _not_frozen(self._averages, context.frozen))
+        self._swap_out(pairs, _not_frozen(self._averages, context.frozen))
         if lazy := self._by_rows:
             pairs = [(self._caught_up(g, lazy[id(v)]) if id(v) in lazy else g, v) for g, v in pairs]
         if released_hooks.overrides(type(self), "step_and_average"):
@@ -278,9 +275,13 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
                     self._keep_average(entry)
             self.swap_weights()
 
-    def _swap_out(self, condition: Tensor, entries: list[Average]) -> None:
-        native.exchange_if(condition, map(Average.swapped_pair, entries))
-        native.write_counter(self._swapped, native.zeros_like(native.read_counter(self._swapped)))
+    def _swap_out(self, pairs: Pairs, entries: list[Average]) -> None:
+        """Within a step, whose gradients have read the weights."""
+        swapped, readers = native.read_counter(self._swapped), []
+        if native.is_tracing():
+            readers = [values_of(gradient) for gradient, _ in pairs]
+        native.exchange_if(swapped > 0, map(Average.swapped_pair, entries), readers)
+        native.write_counter(self._swapped, native.zeros_like(swapped))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -1,0 +1,42 @@
+"""Loading the state of an optimizer that knew weights which had been frozen since its build.
+
+Keras builds a loaded model's optimizer for the trainable weights alone. So a file says which of
+its state belongs to frozen ones, and that is left out.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from talweg._core.variables import name_of, path_of
+from talweg.backend import Variable
+
+FROZEN_WEIGHTS = "frozen_weights"
+"""In a file: places among the weights that the optimizer was built with."""
+
+FROZEN_POSITIONS = "frozen_positions"
+"""In a file: the positions of those weights' state."""
+
+
+def describe_frozen(weights: Sequence[Variable], state: Sequence[Variable]) -> dict[str, Any]:
+    """Keras and talweg both name a slot after its weight's path, and have no other link to it."""
+    frozen = [place for place, weight in enumerate(weights) if not weight.trainable]
+    places = {path_of(weight).replace("/", "_"): place for place, weight in enumerate(weights)}
+    if not frozen or len(places) < len(weights):
+        return {}
+
+    def place_of(slot: Variable) -> int | None:
+        name = name_of(slot)
+        while name and name not in places:
+            name = name.rpartition("_")[0]
+        return places.get(name)
+
+    wanted = set(frozen)
+    positions = [position for position, slot in enumerate(state) if place_of(slot) in wanted]
+    return {FROZEN_WEIGHTS: np.asarray(frozen), FROZEN_POSITIONS: np.asarray(positions, "int64")}
+
+
+def without_places(values: Sequence[Any], places: Any) -> list[Any]:
+    left_out = set(np.asarray(places).tolist())
+    return [value for place, value in enumerate(values) if place not in left_out]
