@@ -208,6 +208,28 @@ def test_stored_rules_and_configs_load(release):
     assert loaded["swa"].items() >= stored["swa"].items()
 
 
+def addons_multi_model():
+    model = small_model("sgd")
+    lazy = talweg.optimizers.LazyAdam(talweg.schedules.PowerDecay(0.1))
+    parts = [
+        (wrap("MovingAverage", lazy), model.get_layer("table")),
+        (keras.optimizers.SGD(0.0625, 0.5), model.get_layer("head")),
+    ]
+    model.compile(talweg.addons.optimizers.MultiOptimizer(parts), "mse")
+    return model
+
+
+def test_a_model_stored_with_addons_multi_optimizer():
+    """It was written after five steps."""
+    folder = RELEASED / "0.1.0" / "addons_multi"
+    loaded, filled = keras.saving.load_model(folder / "model.keras"), addons_multi_model()
+    filled.load_weights(folder / "model.keras")
+    for model in (loaded, filled):
+        model.jit_compile = filled.jit_compile
+        later = trained_on(model) + model.optimizer.optimizer_specs[0]["optimizer"].averages()
+        assert_close(later, json.loads((folder / "later.json").read_text()), atol=1e-5)
+
+
 @pytest.mark.once
 @each_release
 def test_a_config_s_type_keeps_its_class_when_talweg_gains_a_namesake(

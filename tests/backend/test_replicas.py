@@ -14,10 +14,10 @@ from support.replicas import on_one_device
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 # Each with its number of processes, and of results.
 PROGRAMS = {
-    "tensorflow_mirrored": (1, 3),
-    "tensorflow_workers": (2, 4),
-    "jax_devices": (1, 4),
-    "torch_workers": (2, 6),
+    "tensorflow_mirrored": (1, 4),
+    "tensorflow_workers": (2, 6),
+    "jax_devices": (1, 6),
+    "torch_workers": (2, 8),
 }
 
 

@@ -259,3 +259,10 @@ def test_a_training_step_can_still_be_exported(tmp_path):
     tf.saved_model.save(module, str(tmp_path))
     loaded = tf.saved_model.load(str(tmp_path))
     assert_identical([loaded.step(tensor([2.0]))], [[-1.5]])
+
+
+def test_an_epoch_clock_checks_its_changed_setting():
+    optimizer = talweg.optimizers.EpochClock("sgd", steps_per_epoch=3)
+    with pytest.raises(ValueError, match="steps_per_epoch=0"):
+        optimizer.steps_per_epoch = 0
+    assert optimizer.steps_per_epoch == 3

@@ -153,3 +153,15 @@ def test_a_frozen_table_stays_and_predicts():
     before = snapshot(model.weights)
     assert_identical(fit(model)[:1], before[:1])
     assert model.predict(data()[0], verbose=0).shape == (24, 1)
+
+
+@pytest.mark.backend("torch", "tensorflow")
+@pytest.mark.parametrize("trainable", [True, False])
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_an_id_beyond_32_bits_is_not_that_of_another_row(dtype, trainable):
+    layer = SparseEmbedding(6, 2, trainable=trainable)
+    if (dtype, keras.backend.backend()) == ("uint64", "torch"):
+        dtype = "int64"  # Keras has no such tensors on torch
+    ids = keras.ops.convert_to_tensor(np.array([2**32 + 3], dtype), dtype)
+    with pytest.raises(Exception, match=r"index out of range|is not in \[0, 6\)"):
+        layer(ids)

@@ -9,7 +9,7 @@ import talweg
 from support.arrays import snapshot
 from support.catalogue import NESTED, wrap
 from support.models import Fixed, data
-from talweg.optimizers import LazyAdam, MovingAverage
+from talweg.optimizers import LazyAdam, MovingAverage, Partition
 from talweg.wrappers.nesting import find
 
 ROWS, WIDTH, BATCH = 125_002, 4, 4  # large enough for a slow path to warn
@@ -17,6 +17,15 @@ DECAY = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
 OPTIMIZERS = {
     "lazy": lambda: wrap("MovingAverage", LazyAdam(0.1, clipnorm=0.5)),
     "nested": lambda: wrap(NESTED, LazyAdam(DECAY, gradient_accumulation_steps=2)),
+    "partition": lambda: wrap(
+        "MovingAverage",
+        Partition(
+            {"table": LazyAdam(DECAY)},
+            keras.optimizers.SGD(0.1, momentum=0.5),
+            global_clipnorm=0.5,
+            gradient_accumulation_steps=2,
+        ),
+    ),
     "keras": lambda: wrap(NESTED, keras.optimizers.SGD(DECAY, momentum=0.5)),
 }
 

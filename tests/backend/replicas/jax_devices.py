@@ -35,7 +35,7 @@ for rank, kind in enumerate(
     ]
 ):
     distribution.set_distribution(kind)
-    for name in ("lazy", "nested"):
+    for name in ("lazy", "nested", "partition"):
         model = replicas.new_model(name)
         model.fit(*replicas.spread_data(), replicas.BATCH, shuffle=False, verbose=0)
         np.savez(f"{name}{rank}", *replicas.outcome(model))

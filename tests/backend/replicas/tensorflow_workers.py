@@ -18,7 +18,7 @@ from support import replicas  # noqa: E402
 from support.arrays import assert_identical  # noqa: E402
 
 x, y = (z.reshape(-1, 2, replicas.BATCH // 2, z.shape[1])[:, rank] for z in replicas.spread_data())
-for name in ("lazy", "nested"):
+for name in ("lazy", "nested", "partition"):
     with strategy.scope():
         model, resumed = replicas.new_model(name), replicas.new_model(name)
         model.compute_loss(x[0], y[0], model(x[0]))  # builds the loss
