@@ -9,6 +9,7 @@ nav:
   - lazy.md
   - optimizers.md
   - choosing.md
+  - partition.md
   - wrappers.md
   - averaging.md
   - schedules.md
@@ -33,5 +34,10 @@ plugins:
             show_source: false
             merge_init_into_class: true
             separate_signature: true
+            # The hooks of release 0.1 still work, but are not for new code.
+            filters:
+              - "!^_[^_]"
+              - "!^(apply_pairs|apply_inner|with_table_rows|quiet_tables|settle|start|position)$"
+              - "!^(run_if|rate_scope|step_and_average|start_state|build_state|end_fit)$"
             # An algorithm's docstring may explain arguments that its constructor passes on.
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
