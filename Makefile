@@ -5,11 +5,11 @@ JOBS ?= 3
 BIN := .venv/bin
 BACKENDS := tensorflow jax torch
 STACKS := $(shell sed -n 's/^\[\(.*\)\]$$/\1/p' requirements/stacks.toml)
-EXTRAS := tensorflow dev examples torch jax plot
+EXTRAS := tensorflow dev examples torch jax plot fast
 PINNED := requirements/keras.txt $(BACKENDS:%=requirements/%.txt)
 TOGETHER := $(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
 
-.PHONY: demo test test-full test-rest stacks extras docs lint bench
+.PHONY: demo test test-full test-rest stacks extras docs lint bench check-memory
 .PHONY: $(BACKENDS:%=test-%) $(BACKENDS:%=rest-%) $(STACKS:%=stack-%) $(EXTRAS:%=extra-%)
 
 ifdef STACK
@@ -41,6 +41,7 @@ extras:
 # Most of the tests' time goes into compiling tiny programs, which these flags halve.
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
 	--xla_cpu_parallel_codegen_split_count=1
+export TALWEG_CACHE_DIR ?= $(CURDIR)/.venv/kernel-cache
 test-jax rest-jax: QUICK_XLA += --xla_cpu_use_fusion_emitters=false
 test-jax rest-jax: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.venv/jax-cache
 test-jax rest-jax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
@@ -68,7 +69,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Python's own allocator and the dynamic linker's string functions would only add noise.
+check-memory: .venv/.dev
+	PYTHONMALLOC=malloc valgrind --quiet --error-exitcode=1 --undef-value-errors=no \
+		$(BIN)/python $(CURDIR)/tests/support/raw_kernels.py
+
 bench: .venv/.dev
+	$(BIN)/python -m pip install -q --no-deps -r requirements/fbgemm.txt
+	test $(DEVICE) != cpu || $(BIN)/python benchmarks/floor.py
 	for run in tables.py "tables.py --variants" dense.py checkpoints.py missing.py; do \
 		$(BIN)/python benchmarks/$$run --device $(DEVICE) || exit; done
 	$(BIN)/python benchmarks/kills.py
@@ -77,9 +85,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo-%: pyproject.toml requirements/keras.txt requirements/%.txt | $(BIN)/python
-	$(BIN)/python -m pip install -r requirements/keras.txt -r requirements/$*.txt -e ".[examples]"
+	$(BIN)/python -m pip install -r requirements/keras.txt -r requirements/$*.txt -e ".[examples,fast]"
 	touch $@
 
 .venv/.dev: pyproject.toml $(PINNED) | $(BIN)/python
-	$(BIN)/python -m pip install -q $(PINNED:%=-r %) -e ".[dev,examples]"
+	$(BIN)/python -m pip install -q $(PINNED:%=-r %) -e ".[dev,examples,fast]"
 	touch $@

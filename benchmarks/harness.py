@@ -53,8 +53,8 @@ class Contender:
         self.process.wait()
 
 
-def race(contenders, rounds):
-    """Each contender's median, after a round that compiles and faults memory in.
+def race_in_rounds(contenders, rounds):
+    """Each round's figures, after a round that compiles and faults memory in.
 
     They take turns, so that a slow spell of the machine falls on all of them alike.
     """
@@ -63,7 +63,18 @@ def race(contenders, rounds):
     finally:
         for contender in contenders.values():
             contender.close()
-    return {name: statistics.median(turn[name] for turn in turns[1:] or turns) for name in turns[0]}
+    return turns[1:] or turns
+
+
+def race(contenders, rounds):
+    """Each contender's median."""
+    turns = race_in_rounds(contenders, rounds)
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+
+
+def ratio(turns, above, below):
+    """The median of each round's own ratio."""
+    return statistics.median(turn[above] / turn[below] for turn in turns)
 
 
 @contextlib.contextmanager

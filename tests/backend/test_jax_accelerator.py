@@ -1,6 +1,7 @@
 """What JAX would hand to a GPU or a TPU. Lowering for one needs none."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,11 +20,12 @@ if BACKEND == "jax":
     from talweg.backend.jax import branches, rows
 
 
-def lowered(optimizer, platform, gradient):
-    weight = variable(np.zeros((6, 3)))
+def lowered(optimizer, platform, gradient, rows=6):
+    weight = variable(np.zeros((rows, 3)))
     optimizer.build([weight])
     step = jax.jit(lambda state, g, w: optimizer.stateless_apply(state, [g], [w]))
-    traced = step.trace([v.value for v in optimizer.variables], gradient, weight.value)
+    with mock.patch.object(jax, "default_backend", return_value=platform):
+        traced = step.trace([v.value for v in optimizer.variables], gradient, weight.value)
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -31,7 +33,9 @@ def lowered(optimizer, platform, gradient):
 @pytest.mark.parametrize(("names", "loops"), [("EpochClock", 0), ("MovingAverage", 1), ("SWA", 1)])
 def test_the_only_loop_is_for_averages_that_are_swapped_in(names, loops, platform):
     rows = Rows(tensor(np.arange(5), "int32"), tensor(np.ones((5, 3))))
-    assert lowered(wrap(names, LazyAdam()), platform, rows).count("stablehlo.while") == loops
+    text = lowered(wrap(names, LazyAdam()), platform, rows, rows=5000)
+    assert text.count("stablehlo.while") == loops
+    assert "talweg_rows" not in text  # a kernel for CPUs
 
 
 def test_soap_multiplies_in_full_precision():

@@ -164,6 +164,31 @@ def test_torch_compiler_takes_a_graph_and_its_inputs():
     assert "_allow_non_fake_inputs" in inspect.signature(make_fx).parameters
 
 
+@pytest.mark.backend("torch")
+def test_torch_lookups_in_the_graph():
+    import torch
+
+    class Own(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x + 1)
+
+    table, ids = torch.ones(3, 2, requires_grad=True), torch.tensor([1])
+    lookup, selection = torch.nn.functional.embedding(ids, table), table.index_select(0, ids)
+    node = lookup.grad_fn
+    assert node._saved_indices.tolist() == selection.grad_fn._saved_index.tolist() == [1]
+    assert node._saved_padding_idx in (-1, 2**64 - 1)
+    assert (node._saved_scale_grad_by_freq, selection.grad_fn._saved_dim) == (False, 0)
+    assert table._backward_hooks is table._post_accumulate_grad_hooks is None
+    assert callable(torch._C._will_engine_execute_node)
+    assert isinstance(Own.apply(table).grad_fn, Own._backward_cls)
+
+
+@pytest.mark.backend("tensorflow")
+def test_tensorflow_knows_when_it_exports():
+    from tensorflow.python.saved_model.save_context import in_save_context
+
+    assert in_save_context() is False
+
+
 def test_hooks_and_frameworks_stay_in_their_places():
     hook = re.compile(
         rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_direction|_keras_logits|_layout|_value|_flatten_layers|_fn_kwargs)\b"

@@ -100,7 +100,7 @@ def test_options_that_keep_the_fast_path(options):
 @pytest.mark.parametrize("jit_compile", COMPILATIONS)
 @pytest.mark.parametrize("use", [{"tied": True}, {"embeddings_regularizer": "l2"}], ids="".join)
 def test_other_uses_of_a_table_lose_no_gradient(use, jit_compile):
-    with pytest.warns(SlowPathWarning, match="gradient is dense.*tied weights") as caught:
+    with pytest.warns(SlowPathWarning, match="tied weights|activity_regularizer") as caught:
         weights = train_twice(LazyAdam(0.1), jit_compile=jit_compile, **use)
     assert sum(w.category is SlowPathWarning for w in caught) == 1
     assert_close(weights, by_dense_gradients(**use), atol=1e-5)
@@ -116,17 +116,6 @@ def test_use_ema_warns():
 def test_accumulation_stays_on_the_fast_path():
     accumulated = fit(small_model(LazyAdam(0.1, gradient_accumulation_steps=3), rows=LARGE))
     assert_close(accumulated, fit(small_model(LazyAdam(0.1), rows=LARGE), batch_size=12), atol=1e-5)
-
-
-def test_a_constraint_warns():
-    with pytest.warns(SlowPathWarning, match="constraint"):
-        train_twice(LazyAdam(), embeddings_constraint="non_neg")
-
-
-@pytest.mark.backend("tensorflow", "torch")
-def test_the_stock_layer_warns_and_names_ours():
-    with pytest.warns(SlowPathWarning, match="SparseEmbedding"):
-        fit(small_model(LazyAdam(), keras.layers.Embedding, LARGE))
 
 
 def test_the_loss_scale_optimizer_of_keras_warns():

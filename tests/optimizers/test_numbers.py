@@ -21,11 +21,20 @@ from support.arrays import (
     tensor,
     variable,
 )
-from support.catalogue import ALL, ELEMENT_WISE, EXPORTED, PRESETS, RULES, each, each_in_full
+from support.catalogue import (
+    ALL,
+    ALL_UNDER_FIT,
+    ELEMENT_WISE,
+    EXPORTED,
+    PRESETS,
+    RULES,
+    each,
+    each_in_full,
+)
 from support.numpy_rules import MaskedDenseModel
 from support.streams import gradients, initial_variables, run
 
-KERAS_NAMES = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop")
+KERAS_NAMES = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Ftrl", "Lion")
 KERAS_TWINS = {
     name: make
     for name, make in RULES.items()
@@ -62,7 +71,8 @@ def test_the_catalogue_has_every_optimizer_that_keras_can_load():
         and cls.__module__.startswith(("talweg.optimizers", "talweg.wrappers"))
         and cls.__module__ != "talweg.optimizers.legacy"  # see the tests of configs
     }
-    assert {type(make()) for make in ALL.values()} | set(PRESETS.values()) == registered
+    listed = {type(make()) for make in (ALL | ALL_UNDER_FIT).values()} | set(PRESETS.values())
+    assert listed - {keras.optimizers.LossScaleOptimizer} == registered
 
 
 @pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)

@@ -56,6 +56,11 @@ ARGUMENTS = {
     | {"beta_1": (0.98, 0.75), "beta_2": (0.92, 0.875), "beta_3": (0.99, 0.5)}
     | _epsilon(1e-8),
     "AddSign": RATE | {"alpha": (1.0, 1.5)} | _SIGN,
+    "Ftrl": RATE
+    | {"learning_rate_power": (-0.5, -0.75), "initial_accumulator_value": (0.1, 0.375)}
+    | PENALTIES
+    | {"l2_shrinkage_regularization_strength": (0.0, 0.25), "beta": (0.0, 0.875)},
+    "Lion": RATE | {"beta_1": (0.9, 0.75), "beta_2": (0.99, 0.5)},
     "COCOB": {"alpha": (100.0, 3.0)},
     "ConditionalGradient": RATE
     | {"lambda_": (0.01, 0.5)}

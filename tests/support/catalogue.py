@@ -35,6 +35,7 @@ _VARIANTS = {
     # blow the rounding errors along them up to whole steps.
     "SOAP": [{"max_precondition_dim": 4, "precondition_frequency": 2, "epsilon": 0.01}],
     "Adagrad": [{}, {"rowwise": True}],
+    "Ftrl": [{}, {"learning_rate_power": -0.75, "l1_regularization_strength": 0.25, "beta": 0.5}],
     "PowerSign": [
         {},
         {"alpha": 2.0, "sign_decay": keras.optimizers.schedules.PolynomialDecay(1.0, 8, 0.0)},

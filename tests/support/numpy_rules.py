@@ -39,6 +39,22 @@ def adagrad(h, s, w, g, lr, t):
     return lr * g / np.sqrt(h.initial_accumulator_value + s["a"] + h.epsilon)
 
 
+def ftrl(h, s, w, g, lr, t):
+    """Algorithm 1 of McMahan et al., with Keras's doubled L2 strengths."""
+    before = (h.initial_accumulator_value + s["n"]) ** -h.learning_rate_power
+    s["n"] = s["n"] + g**2
+    after = (h.initial_accumulator_value + s["n"]) ** -h.learning_rate_power
+    s["z"] = s["z"] + g + (2 * h.l2_shrinkage_regularization_strength - (after - before) / lr) * w
+    excess = np.sign(s["z"]) * np.maximum(np.abs(s["z"]) - h.l1_regularization_strength, 0)
+    return w + excess / ((h.beta + after) / lr + 2 * h.l2_regularization_strength)
+
+
+def lion(h, s, w, g, lr, t):
+    direction = np.sign(h.beta_1 * s["m"] + (1 - h.beta_1) * g)
+    s["m"] = h.beta_2 * s["m"] + (1 - h.beta_2) * g
+    return lr * direction
+
+
 def rmsprop(h, s, w, g, lr, t):
     m, v = _moments(s, g, h.rho, h.rho)
     s["u"] = h.momentum * s["u"] + lr * g / np.sqrt(v - h.centered * m**2 + h.epsilon)
@@ -213,6 +229,8 @@ RULES = {
     "SGD": sgd,
     **dict.fromkeys(["Adam", "AdamW", "AdamWeightDecay", "EpochAdam", "EpochAdamW"], adam),
     "Adagrad": adagrad,
+    "Ftrl": ftrl,
+    "Lion": lion,
     "RMSprop": rmsprop,
     "AMSGrad": amsgrad,
     "Nadam": nadam,

@@ -32,6 +32,10 @@ def non_negative(name: str, value: Any) -> float:
     return _number(name, value, "a finite number, 0 or more", lambda x: x >= 0)
 
 
+def non_positive(name: str, value: Any) -> float:
+    return _number(name, value, "a finite number, 0 or less", lambda x: x <= 0)
+
+
 def fraction(name: str, value: Any) -> float:
     return _number(name, value, "a number in [0, 1]", lambda x: 0 <= x <= 1)
 

@@ -19,10 +19,15 @@ class SlowPathWarning(TalwegWarning):
 
 
 class Notices:
-    """Gives each of one optimizer's warnings once."""
+    """Gives each of one optimizer's warnings once.
+
+    Attributes:
+        slow_paths: By a table's `id`, why its steps cost as much as all its rows; small ones too.
+    """
 
     def __init__(self) -> None:
         self._given: set[str] = set()
+        self.slow_paths: dict[int, str] = {}
 
     def warn(self, message: str, category: type[Warning] = TalwegWarning) -> None:
         if message not in self._given:
@@ -30,6 +35,7 @@ class Notices:
             warnings.warn(message, category, stacklevel=2)
 
     def slow_path(self, table: Variable, reason_and_cure: str) -> None:
+        self.slow_paths[id(table)] = reason_and_cure
         if is_large(table):
             self.warn(
                 f"Training {path_of(table)!r} costs time for all of its {table.shape[0]:,} rows, "

@@ -1,6 +1,7 @@
 """The only package that imports a framework, and only the active one.
 
-`native` is the active back end; `protocol.Backend` says what it offers.
+`native` is the active back end; `protocol.Backend` says what it offers. `kernels` is its way to
+run row kernels.
 """
 
 from typing import cast
@@ -8,23 +9,25 @@ from typing import cast
 import keras
 
 from talweg.backend.protocol import Backend, Tensor, Variable
+from talweg.backend.row_kernels import RowKernels
 
 native: Backend
+kernels: RowKernels
 if keras.backend.backend() == "jax":
     from talweg.backend import jax as _jax
 
-    native = _jax
+    native, kernels = _jax, _jax.kernels
 elif keras.backend.backend() == "tensorflow":
     from talweg.backend import tensorflow as _tensorflow
 
-    native = _tensorflow
+    native, kernels = _tensorflow, _tensorflow.kernels
 elif keras.backend.backend() == "torch":
     from talweg.backend import torch as _torch
 
-    native = _torch
+    native, kernels = _torch, _torch.kernels
 else:
     from talweg.backend import inference as _inference
 
-    native = cast(Backend, _inference)
+    native, kernels = cast(Backend, _inference), cast(RowKernels, None)  # it never trains
 
-__all__ = ["Tensor", "Variable", "native"]
+__all__ = ["Tensor", "Variable", "kernels", "native"]

@@ -16,6 +16,10 @@ KERAS_LOSS_SCALER_CURE = (
     "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, makes gradients dense: "
     "compile with `talweg.optimizers.LossScaleOptimizer(optimizer)`."
 )
+OTHER_USE = (
+    "the loss uses it for more than lookups, as tied weights do. Untie it, or train it densely."
+)
+CAST_WHOLE = "mixed precision casts it whole for each lookup. Create it with `autocast=False`."
 
 
 class FusedJob(NamedTuple):
@@ -226,11 +230,11 @@ class Backend(Protocol):
     def lookup(self, table: Variable, ids: Tensor) -> Tensor:
         """`keras.ops.take(table, ids, axis=0)`, such that the gradient can stay row-sparse."""
 
-    def expect_rows(self, tables: Sequence[Variable]) -> None:
-        """Announce that the gradients of the lookups just made go to a row-aware optimizer."""
+    def expect_rows(self, tables: Sequence[Variable], loss: Tensor) -> None:
+        """Announce that the gradients of the lookups behind a loss go to a row-aware optimizer."""
 
-    def why_dense(self) -> str:
-        """Why a table's gradient may not be row-sparse on this back end, and the cure."""
+    def why_dense(self, table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
+        """Why this gradient is not row-sparse, and the one cure that applies."""
 
     def table_sized_work(self, table: Variable) -> str | None:
         """What else in the step being traced costs as much as the table, and the cure."""

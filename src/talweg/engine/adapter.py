@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import keras
@@ -44,7 +45,7 @@ class ForeignOptimizer(Stage):
         if holder is not None:
             self._rate.add_scale_variable(holder)
 
-    def _receive(self, pairs: Pairs) -> Pairs:
+    def _receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
         return pairs
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
@@ -156,6 +157,28 @@ class KerasMultiOptimizer(Parts):
             part.variables = [v for v, own in zip(built, places, strict=True) if own == place]
         # Files of release 0.1 hold no variable for a part's scale.
         super()._build(built, holder=None)
+
+
+def _show_the_loss_to_parts(cls: Any) -> None:
+    """The one change to a class of Keras's, without which its parts' tables would be slow on torch.
+
+    There, a gradient is sparse only if its optimizer has seen the loss. `MultiOptimizer` keeps the
+    loss to itself, and its parts cannot tell that they have a holder.
+    """
+    original = cls.scale_loss
+
+    @wraps(original)
+    def scale_loss(self: Any, loss: Tensor) -> Tensor:
+        if keras_versions.is_multi_optimizer(self):
+            ours = [part for part in self.optimizers if isinstance(part, Stage)]
+            native.expect_rows([table for part in ours for table in part.tables()], loss)
+        return original(self, loss)
+
+    cls.scale_loss = scale_loss
+
+
+if keras.backend.backend() == "torch" and hasattr(keras.optimizers, "MultiOptimizer"):
+    _show_the_loss_to_parts(keras.optimizers.MultiOptimizer)
 
 
 def checked_inner(optimizer: Any, holder_name: str) -> Any:

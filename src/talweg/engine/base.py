@@ -21,6 +21,7 @@ from talweg.engine.options import LearningRate
 from talweg.engine.released_hooks import ReleasedHooks, own_stage, waiting_context
 from talweg.engine.settings import is_same, setting_names
 from talweg.engine.storage import Storage
+from talweg.engine.tables import TablePath, with_slow_paths
 
 
 class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
@@ -28,6 +29,8 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
 
     A subclass creates its state in `build_state` and takes its step in `_step`.
     """
+
+    _may_have_scaler = False
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -50,6 +53,8 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
         self._set_rate(value, waiting_context(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loss_scale_factor" and value is None and "_started" in vars(self):
+            self._may_have_scaler = True  # this is all that Keras's scaler tells what it wraps
         is_change = name in vars(self) and name in setting_names(type(self))
         if not is_change or "_started" not in vars(self):
             super().__setattr__(name, value)
@@ -166,8 +171,23 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
         else:
             native.run_if(condition, action, [*weights, *self.variables])
 
+    def table_paths(self) -> list[TablePath]:
+        """For each of `tables()`, which path its latest update took, and why no quicker one.
+
+        Example:
+            >>> model = keras.Sequential([keras.layers.Embedding(1000, 4)])
+            >>> model.compile(talweg.optimizers.LazyAdam(jit_compile=False), "mse")
+            >>> history = model.fit(np.array([3, 1, 4]), np.ones((3, 4)), verbose=0)
+            >>> [(each.path, each.reason) for each in model.optimizer.table_paths()]
+            [('rows', 'the optimizer has `jit_compile=False`')]
+        """
+        return self._table_paths()
+
+    def _table_paths(self) -> list[TablePath]:
+        return with_slow_paths(super()._table_paths(), self._notices)
+
     def scale_loss(self, loss: Tensor) -> Tensor:
-        native.expect_rows(self.tables())
+        native.expect_rows(self.tables(), loss)
         return super().scale_loss(loss)
 
     @native.as_update
@@ -186,7 +206,8 @@ class RowAwareOptimizer(ReleasedHooks, keras.optimizers.Optimizer):
 
         def step(sums: list[Any]) -> None:
             with own_writes():
-                stage._step(stage._receive(list(zip(sums, present, strict=True))), context)
+                received = stage._receive(list(zip(sums, present, strict=True)), may_repeat=True)
+                stage._step(received, context)
 
         with native.constants_in(self._widest_dtype):
             native.across_replicas(step, checked(pairs))

@@ -35,6 +35,7 @@ class Context:
         averages: What the stage directly above would like to have updated in the same pass.
         frozen: The `id`s of the weights that are frozen. No stage reads or writes them.
         masks: By a weight's `id`, a scalar that is false if its gradient is only a placeholder.
+        moves_all_rows: Whether a stage above writes to rows that no gradient has touched.
         outermost: The optimizer whose `apply` was called.
     """
 
@@ -43,6 +44,7 @@ class Context:
     averages: SharedAverages | None = None
     frozen: frozenset[int] = frozenset()
     masks: Mapping[int, Tensor] = field(default_factory=dict)
+    moves_all_rows: bool = False
     outermost: Any = None
 
 

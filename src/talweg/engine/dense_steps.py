@@ -29,6 +29,8 @@ class DenseSteps:
         Returns:
             The other updates, and the `id`s of the variables that were written.
         """
+        if not updates:
+            return [], frozenset()
         plain: list[Update] = []
         others: list[Update] = []
         for update in updates:

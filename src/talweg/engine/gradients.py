@@ -89,16 +89,22 @@ def _check_range(ids: np.ndarray[Any, Any], variable: Variable) -> None:
 
 def standardize(gradient: Any, variable: Variable, is_table: bool) -> Gradient:
     """Of a `checked` gradient: a table's as `TouchedRows` where possible, all else dense."""
-    if not isinstance(gradient, TouchedRows):
-        parts = parts_of(gradient)
-        if parts is None and is_table:
-            parts = native.traced_parts(gradient)
-        if parts is None or _shape_of(gradient) not in (None, tuple(variable.shape)):
-            return _checked_dense(gradient, variable)
-        is_flat = isinstance(gradient, CheckedRows)
-        ids, values = gradient if is_flat else _flattened(Rows(*parts), variable)
-        gradient = TouchedRows(*native.merge_rows(ids, values, variable.shape[0]))
+    gradient = rows_or_dense(gradient, variable, is_table)
+    if type(gradient) is CheckedRows:
+        gradient = TouchedRows(*native.merge_rows(*gradient, variable.shape[0]))
     return gradient if is_table else as_dense(gradient, variable)
+
+
+def rows_or_dense(gradient: Any, variable: Variable, is_table: bool) -> Any:
+    """Of a `checked` gradient: `CheckedRows`, whose ids may repeat, or else a dense tensor."""
+    if isinstance(gradient, CheckedRows):
+        return gradient
+    parts = parts_of(gradient)
+    if parts is None and is_table:
+        parts = native.traced_parts(gradient)
+    if parts is None or _shape_of(gradient) not in (None, tuple(variable.shape)):
+        return _checked_dense(gradient, variable)
+    return _flattened(Rows(*parts), variable)
 
 
 def _flattened(rows: Rows, variable: Variable) -> CheckedRows:

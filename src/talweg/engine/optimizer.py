@@ -8,15 +8,21 @@ from typing import Any, ClassVar, Self, Unpack
 import keras
 
 from talweg._core import keras_private
-from talweg._core.notices import is_large
 from talweg._core.serialization import constructor_config, deserialized
 from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import ema, tables
+from talweg.engine import clipping, ema, tables
 from talweg.engine.accumulation import Accumulation
 from talweg.engine.context import Context, Outcome, Pairs
 from talweg.engine.exclusions import DecayExclusions
-from talweg.engine.gradients import Gradient, TouchedRows, is_sparse, map_values, standardize
+from talweg.engine.gradients import (
+    CheckedRows,
+    Gradient,
+    is_sparse,
+    map_values,
+    rows_or_dense,
+    standardize,
+)
 from talweg.engine.options import (
     ELEMENT_WISE_OPTIONS,
     LearningRate,
@@ -26,10 +32,12 @@ from talweg.engine.options import (
 )
 from talweg.engine.parameter import Parameter, Update
 from talweg.engine.rate import Rate
+from talweg.engine.row_steps import merged
 from talweg.engine.rule import Rule
 from talweg.engine.rule_steps import RuleSteps
 from talweg.engine.settings import is_same
 from talweg.engine.storage import NamedState
+from talweg.engine.tables import TablePath, with_slow_paths
 
 _BUILT_IN = ("lazy", "state_dtype", "gradient_accumulation_steps")
 
@@ -170,6 +178,10 @@ class RuleOptimizer(Rule):
                     parameter.add_slot(self, name, slots[name])
         native.share_rows([parameter.variable for parameter in new if parameter.is_table])
 
+    def start_state(self) -> None:
+        super().start_state()
+        self._steps.constraints.start()
+
     def check_tables(self, variables: list[Variable]) -> None:
         if self.lazy and not self.tables():
             self._notices.warn(tables.no_table_message(variables, self.lazy))
@@ -185,18 +197,31 @@ class RuleOptimizer(Rule):
     def _parameter_of(self, variable: Variable) -> Parameter:
         return self._by_id(id(variable)) or self._parameters[self._position(variable)]
 
-    def _receive(self, pairs: Pairs) -> Pairs:
-        return [(self._received(g, self._parameter_of(v)), v) for g, v in pairs]
+    def _receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
+        pairs = [(self._received(g, self._parameter_of(v)), v) for g, v in pairs]
+        return pairs if may_repeat and not self._needs_sums() else merged(pairs, self.jit_compile)
 
-    def _received(self, gradient: Any, parameter: Parameter) -> Gradient:
-        variable, is_table = parameter.variable, parameter.is_table
-        if is_table or not native.is_dense_like(gradient, parameter.shape, parameter.dtype):
-            keeps_rows = is_table or (is_sparse(gradient) and self.keeps_stray_rows(variable))
-            gradient = standardize(gradient, variable, keeps_rows)
-        is_watched = is_table and is_large(variable)
-        if is_watched and (reason := self._slow_path_reason(variable, gradient)):
-            self._notices.slow_path(variable, reason)
-        return gradient
+    def _needs_sums(self) -> bool:
+        """Whether anything reads a table's gradient before the rule does."""
+        cls = type(self)
+        has_own_hooks = cls.clipped is not Rule.clipped or cls.survey is not Rule.survey
+        is_changed = self.loss_scale_factor is not None or clipping.clips(self)
+        return bool(has_own_hooks or is_changed or self.gradient_accumulation_steps)
+
+    def _received(self, gradient: Any, parameter: Parameter) -> Any:
+        variable = parameter.variable
+        if parameter.is_table:
+            received = rows_or_dense(gradient, variable, is_table=True)
+            if reason := self._slow_path_reason(variable, received):
+                self._notices.slow_path(variable, reason)
+            else:
+                self._notices.slow_paths.pop(id(variable), None)
+            return received
+        if native.is_dense_like(gradient, parameter.shape, parameter.dtype):
+            return gradient
+        return standardize(
+            gradient, variable, is_sparse(gradient) and self.keeps_stray_rows(variable)
+        )
 
     def keeps_stray_rows(self, variable: Variable) -> bool:
         """Whether a sparse gradient for a variable that is no table is applied lazily."""
@@ -207,11 +232,30 @@ class RuleOptimizer(Rule):
     def _slow_path_reason(self, table: Variable, gradient: Gradient) -> str | None:
         if self.use_ema:
             return "`use_ema` averages every row on every step. Use `MovingAverage` instead."
-        if table.constraint is not None:
-            return "its constraint runs over every row. Constrain the layer's output instead."
-        if not isinstance(gradient, TouchedRows):
-            return native.why_dense()
-        return native.table_sized_work(table)
+        if table.constraint is not None and not self._steps.constraints.has(table):
+            return (
+                "its constraint runs over every row. `NonNeg` need not, nor `MaxNorm`, `UnitNorm` "
+                "and `MinMaxNorm` (at `rate=1`) with `axis=1`."
+            )
+        if isinstance(gradient, CheckedRows):
+            return native.table_sized_work(table)
+        if getattr(table, "regularizer", None) is not None:
+            return (
+                "its regularizer gives every row a gradient. Give the layer an "
+                "`activity_regularizer` instead, which sees only the rows that are looked up."
+            )
+        return native.why_dense(table, gradient, self._may_have_scaler)
+
+    def _table_paths(self) -> list[TablePath]:
+        def path_of(parameter: Parameter) -> TablePath:
+            refusals = self._steps.rows.refusals
+            if parameter not in refusals:
+                return TablePath(parameter.variable, "unknown", "it has had no update yet")
+            reason = refusals[parameter]
+            return TablePath(parameter.variable, "rows" if reason else "kernel", reason)
+
+        paths = [path_of(parameter) for parameter in self._parameters if parameter.is_table]
+        return with_slow_paths(paths, self._notices)
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
         self._settings.note_use()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import rounding
-from talweg.engine.gradients import Gradient, TouchedRows, along_rows
+from talweg.engine.gradients import CheckedRows, Gradient, TouchedRows, along_rows
 from talweg.engine.rule import Slot
 from talweg.engine.step import State, Traits
 
@@ -30,6 +30,7 @@ class Parameter:
         # Read once: through the variable, each would cost as much as a small tensor's update.
         self.shape = tuple(self.variable.shape)
         self.is_overwritten = is_overwritten(self.variable)
+        self._row_layout: tuple[Any, ...] | None = None
 
     def add_slot(self, optimizer: Any, name: str, slot: Slot) -> None:
         narrow_dtype = optimizer.state_dtype if slot.shape is None and not slot.exact else None
@@ -43,6 +44,14 @@ class Parameter:
             self.slots[name] = optimizer.add_slot(self.variable, name, initial, slot.shape, dtype)
         if narrow_dtype:
             self.narrow.append(name)
+
+    def row_layout(self) -> tuple[Any, ...]:
+        """Equal for two tables whose rows, and those of their slots, have the same shapes."""
+        if self._row_layout is None:
+            slots = [(name, tuple(slot.shape)) for name, slot in self.slots.items()]
+            own = [(name, shape[:1] == self.shape[:1], shape[1:]) for name, shape in slots]
+            self._row_layout = self.shape[1:], *own
+        return self._row_layout
 
     def has_room_for(self, wanted: dict[str, Slot]) -> bool:
         shapes = {name: tuple(slot.shape) for name, slot in self.slots.items()}
@@ -75,15 +84,21 @@ class Parameter:
 
 
 class Update(NamedTuple):
-    """A parameter's gradient and, for a dense one, the mask of what it may change."""
+    """A parameter's gradient.
+
+    Attributes:
+        mask: For a dense gradient, what it may change.
+        constraint: One that runs with the rule, on the rows that it changes.
+    """
 
     parameter: Parameter
     gradient: Gradient
     mask: Tensor | None
+    constraint: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     def of(cls, parameter: Parameter, gradient: Gradient, masks: Mapping[int, Tensor]) -> "Update":
-        if isinstance(gradient, TouchedRows):
+        if isinstance(gradient, CheckedRows):
             return cls(parameter, gradient, None)
         if not parameter.is_table:
             return cls(parameter, gradient, masks.get(id(parameter.variable)))
@@ -94,7 +109,7 @@ class Update(NamedTuple):
 
     @property
     def is_lazy(self) -> bool:
-        return self.parameter.is_table or isinstance(self.gradient, TouchedRows)
+        return self.parameter.is_table or isinstance(self.gradient, CheckedRows)
 
     def overwriting_value(self) -> Tensor:
         """For a variable whose "gradient" is its next value."""
@@ -110,7 +125,7 @@ class Update(NamedTuple):
             self._run_densely(rule, updates)
 
     def _run_on_rows(self, rule: BoundRule, updates: Tensor) -> None:
-        parameter, (ids, gradient), _ = self
+        parameter, (ids, gradient) = self.parameter, self.gradient
         weight = native.tensor(native.read_rows(parameter.variable, ids), parameter.dtype)
         new_weight, new_state = rule(gradient, weight, parameter.read_state(ids))
         new_state = parameter.storable(new_state, ids, updates)
@@ -120,7 +135,7 @@ class Update(NamedTuple):
         native.write_rows(parameter.variable, ids, new_weight)
 
     def _run_densely(self, rule: BoundRule, updates: Tensor) -> None:
-        parameter, gradient, mask = self
+        parameter, gradient, mask, _ = self
         weight = native.tensor(native.read(parameter.variable), parameter.dtype)
         state = parameter.read_state()
         new_weight, new_state = rule(gradient, weight, dict(state))

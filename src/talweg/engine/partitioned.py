@@ -15,6 +15,8 @@ from talweg.engine.stage import Stage
 class PartitionedOptimizer(RowAwareOptimizer):
     """A subclass says in `_assign` which variables each part gets."""
 
+    _reads_gradients = False  # `Parts` decides
+
     def __init__(self, optimizers: Sequence[Any], default: Any, **options: Any) -> None:
         name = options.pop("name", None)
         options = {key: checked_spanning_option(key, value) for key, value in options.items()}

@@ -18,6 +18,7 @@ from talweg.engine.parameter import Parameter, Update
 from talweg.engine.rate import scale_together
 from talweg.engine.stage import Stage
 from talweg.engine.storage import NamedState
+from talweg.engine.tables import TablePath, with_slow_paths
 
 
 @dataclass(eq=False)
@@ -85,13 +86,14 @@ class Parts(Stage):
                 split[place].append(pair)
         return split
 
-    def _receive(self, pairs: Pairs) -> Pairs:
+    def _receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
+        may_repeat = may_repeat and not (self._accumulation or clipping.clips(self.owner))
         # A variable with several optimizers is received by each of them, in `_update`.
         single = [pair for pair in pairs if len(self._places[id(pair[1])]) == 1]
         received = {
             id(variable): gradient
             for stage, own in zip(self._beneath(), self._split(single), strict=True)
-            for gradient, variable in stage._receive(own)
+            for gradient, variable in stage._receive(own, may_repeat)
         }
         return [(received.get(id(v), g), v) for g, v in pairs if self._places[id(v)]]
 
@@ -216,6 +218,9 @@ class Parts(Stage):
             raise
         if value != old:
             self._settings.change(name, value)
+
+    def _table_paths(self) -> list[TablePath]:
+        return with_slow_paths(super()._table_paths(), self._notices)
 
     def _tables_moved_by_rows(self) -> list[Variable]:
         tables = super()._tables_moved_by_rows()

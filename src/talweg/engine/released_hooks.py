@@ -79,7 +79,7 @@ class _Overridden:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._optimizer, name)
 
-    def _receive(self, pairs: Pairs) -> Pairs:
+    def _receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
         return pairs if self._takes_raw_gradients else self._optimizer._receive(pairs)
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:

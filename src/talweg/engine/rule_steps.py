@@ -8,11 +8,13 @@ from talweg._core import keras_private
 from talweg.backend import Tensor, native
 from talweg.engine import ema
 from talweg.engine.caution import cautious
+from talweg.engine.constraints import RowConstraints
 from talweg.engine.context import Context
 from talweg.engine.dense_steps import DenseSteps
-from talweg.engine.gradients import TouchedRows, along_rows
-from talweg.engine.parameter import Update
+from talweg.engine.gradients import CheckedRows, TouchedRows, along_rows
+from talweg.engine.parameter import BoundRule, Update
 from talweg.engine.released_hooks import overrides, own_stage
+from talweg.engine.row_steps import RowSteps
 from talweg.engine.rule import Rule, current_value
 from talweg.engine.step import DECAY_SHARE, WEIGHT_DECAY, State, Step
 
@@ -23,13 +25,17 @@ class RuleSteps:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._dense = DenseSteps(optimizer, self._whole_rule, optimizer._notices.warn)
-        self.forget = self._dense.forget
+        self.rows, self.constraints = RowSteps(optimizer), RowConstraints(optimizer)
+
+    def forget(self) -> None:
+        self._dense.forget()
+        self.rows.forget()
 
     def update(self, updates: list[Update], context: Context) -> frozenset[int]:
         """In Keras's order: clip, decay, rule, average, constrain. Returns what was fused."""
         optimizer = self._optimizer
         overwritten = [u for u in updates if u.parameter.is_overwritten]
-        updates = [u for u in updates if not u.parameter.is_overwritten]
+        updates = [self._constrained(u, context) for u in updates if not u.parameter.is_overwritten]
         written = self._run_rule(updates, context) if updates else frozenset()
         for update in overwritten:
             native.write(update.parameter.variable, update.overwriting_value())
@@ -38,9 +44,19 @@ class RuleSteps:
             ema.update_averages(optimizer, optimizer._parameters, count, context.frozen)
         for update in updates:
             variable = update.parameter.variable
-            if variable.constraint is not None:
+            if variable.constraint is not None and update.constraint is None:
                 native.write(variable, variable.constraint(variable))
+        if tables := [u.parameter.variable for u in updates if u.constraint is not None]:
+            self.constraints.pass_over_if_due(tables, optimizer._update_count())
         return written
+
+    def _constrained(self, update: Update, context: Context) -> Update:
+        """If nothing else moves the other rows, they go on meeting the constraint."""
+        table = update.parameter.variable
+        if not (update.parameter.is_table and self.constraints.has(table)):
+            return update
+        moves_all_rows = context.moves_all_rows or self._optimizer.use_ema
+        return update if moves_all_rows else update._replace(constraint=table.constraint)
 
     def _run_rule(self, updates: list[Update], context: Context) -> frozenset[int]:
         optimizer, averages = self._optimizer, context.averages
@@ -52,13 +68,28 @@ class RuleSteps:
             averages = None
         step = self._next_step(updates, context)
         step_in = cache(step.astype)
+        if by_rows := [u for u in updates if isinstance(u.gradient, CheckedRows)]:
+            updates = [u for u in updates if not isinstance(u.gradient, CheckedRows)]
+            updates += self.rows.take(by_rows, step_in("float32"), self._rule_of)
         left, written = self._dense.take(updates, step_in, averages)
         for update in left:
-            own_step = replace(step_in(update.parameter.dtype), traits=update.parameter.traits)
-            update.run(partial(self._whole_rule, own_step, update.is_lazy), step.updates)
+            update.run(self._rule_of(update, step_in(update.parameter.dtype)), step.updates)
         for name, variable in optimizer._scalars.items():
             native.write(variable, step.shared[name])
         return written
+
+    def _rule_of(self, update: Update, step: Step) -> BoundRule:
+        rule = partial(
+            self._whole_rule, replace(step, traits=update.parameter.traits), update.is_lazy
+        )
+        if (constraint := update.constraint) is None:
+            return rule
+
+        def constrained(gradient: Tensor, weight: Tensor, state: State) -> tuple[Tensor, State]:
+            weight, state = rule(gradient, weight, state)
+            return constraint(weight), state
+
+        return constrained
 
     def _next_step(self, updates: list[Update], context: Context) -> Step:
         optimizer = self._optimizer
@@ -80,7 +111,7 @@ class RuleSteps:
     def _surveyed(self, updates: list[Update], step: Step) -> list[tuple[str, Tensor]]:
         """A table is surveyed on its touched rows alone, as those are all that the rule sees."""
         found = []
-        for parameter, gradient, mask in updates:
+        for parameter, gradient, mask, _ in updates:
             ids = None
             if isinstance(gradient, TouchedRows):
                 ids, gradient = gradient

@@ -35,13 +35,14 @@ def fingerprint(optimizer: Any) -> list[Any]:
     # The engine passes the decay as a number, unless a rule from elsewhere applies it itself.
     passed = None if overrides(type(optimizer), "decay_share") else "weight_decay"
     return [
-        value if type(value) in _PLAIN else _frozen(value, _DEEPEST)
+        value if type(value) in _PLAIN else frozen(value)
         for name, value in vars(optimizer).items()
         if (name[0] != "_" or name[1:] in names) and name != passed
     ]
 
 
-def _frozen(value: Any, depth: int) -> Any:
+def frozen(value: Any, depth: int = _DEEPEST) -> Any:
+    """Hashable, and equal for as long as the value stays the same."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, np.ndarray | np.generic):
@@ -49,8 +50,8 @@ def _frozen(value: Any, depth: int) -> Any:
     if not depth or isinstance(value, keras.Variable | keras.Optimizer | keras.Layer):
         return id(value)
     if isinstance(value, list | tuple | set):
-        return tuple(_frozen(item, depth - 1) for item in value)
+        return tuple(frozen(item, depth - 1) for item in value)
     if isinstance(value, dict):
-        return tuple((key, _frozen(item, depth - 1)) for key, item in value.items())
+        return tuple((key, frozen(item, depth - 1)) for key, item in value.items())
     public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
-    return id(value), _frozen(public, depth - 1)
+    return id(value), frozen(public, depth - 1)

@@ -7,6 +7,7 @@ from talweg.backend import Tensor, Variable
 from talweg.engine.context import Context, Outcome, Pairs
 from talweg.engine.rate import Rate
 from talweg.engine.storage import NamedState
+from talweg.engine.tables import TablePath
 
 
 class Stage:
@@ -14,6 +15,8 @@ class Stage:
 
     The names have underscores, because a rule's arguments become attributes of the same object.
     """
+
+    _reads_gradients = True
 
     def _beneath(self) -> Sequence["Stage"]:
         return ()
@@ -31,9 +34,12 @@ class Stage:
         for stage in self._beneath():
             stage._start()
 
-    def _receive(self, pairs: Pairs) -> Pairs:
-        """Give checked gradients the form that their rule works on: touched rows, or dense."""
-        return self._beneath()[0]._receive(pairs)
+    def _receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
+        """Give checked gradients the form that their rule works on: touched rows, or dense.
+
+        `may_repeat` says that no stage above reads them, so a kernel may be left to sum the ids.
+        """
+        return self._beneath()[0]._receive(pairs, may_repeat and not self._reads_gradients)
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
         """Take received gradients: none is None, and the replicas are summed."""
@@ -78,6 +84,9 @@ class Stage:
     def tables(self) -> list[Variable]:
         """The variables that are updated lazily; none before the optimizer is built."""
         return [table for stage in self._beneath() for table in stage.tables()]
+
+    def _table_paths(self) -> list[TablePath]:
+        return [path for stage in self._beneath() for path in stage._table_paths()]
 
     def _tables_moved_by_rows(self) -> list[Variable]:
         """The tables whose rows change only when a gradient has them, or after `_catch_up`."""

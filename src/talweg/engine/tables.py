@@ -1,11 +1,37 @@
-"""Which variables `lazy=` makes tables."""
+"""Which variables `lazy=` makes tables, and which path their updates take."""
 
 import re
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from talweg._core import checks
+from talweg._core.notices import Notices
 from talweg._core.variables import is_overwritten, name_of, path_of
 from talweg.backend import Variable
+
+
+class TablePath(NamedTuple):
+    """How a table was updated in the latest step.
+
+    Attributes:
+        table: The variable.
+        path: "kernel" for a loop in machine code over the touched rows, "rows" for the framework's
+            own operations on them, and "whole" where a step costs as much as the table. It is
+            "unknown" before the table's first update.
+        reason: Why it is not a quicker one; None for "kernel".
+    """
+
+    table: Variable
+    path: Literal["kernel", "rows", "whole", "unknown"]
+    reason: str | None
+
+
+def with_slow_paths(paths: list[TablePath], notices: Notices) -> list[TablePath]:
+    """As a stage that has given these notices sees the paths beneath it."""
+    reasons = [notices.slow_paths.get(id(path.table)) for path in paths]
+    return [
+        TablePath(path.table, "whole", reason) if reason else path
+        for path, reason in zip(paths, reasons, strict=True)
+    ]
 
 
 def checked_lazy(lazy: Any) -> bool | str:

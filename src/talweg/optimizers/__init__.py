@@ -10,8 +10,10 @@ from talweg.optimizers.amsgrad import AMSGrad, LazyAMSGrad
 from talweg.optimizers.cocob import COCOB
 from talweg.optimizers.conditional_gradient import ConditionalGradient
 from talweg.optimizers.epoch_adam import EpochAdam, EpochAdamW
+from talweg.optimizers.ftrl import Ftrl
 from talweg.optimizers.lamb import LAMB
 from talweg.optimizers.lars import LARS
+from talweg.optimizers.lion import Lion
 from talweg.optimizers.mamgd import MAMGD
 from talweg.optimizers.muon import Muon
 from talweg.optimizers.nadam import LazyNadam, Nadam
@@ -58,12 +60,14 @@ __all__ = [
     "EpochClock",
     "EpochLossScaleOptimizer",
     "ExponentialMovingAverage",
+    "Ftrl",
     "LatestAverage",
     "LazyAMSGrad",
     "LazyAdam",
     "LazyAddSign",
     "LazyNadam",
     "LazyPowerSign",
+    "Lion",
     "Lookahead",
     "LossScaleOptimizer",
     "MovingAverage",

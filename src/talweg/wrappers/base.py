@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from talweg._core import checks, keras_private
 from talweg._core.serialization import constructor_config, deserialized
-from talweg.backend import Tensor, Variable, native
+from talweg.backend import Tensor, Variable
 from talweg.engine import clipping
 from talweg.engine.adapter import KerasMultiOptimizer, checked_inner, stage_of
 from talweg.engine.base import RowAwareOptimizer
@@ -123,8 +123,6 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
             optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        if isinstance(self._inner, KerasMultiOptimizer):
-            native.expect_rows(self.tables())
         return self.inner_optimizer.scale_loss(loss)
 
     def build_state(self, variables: list[Variable]) -> None:

@@ -18,6 +18,8 @@ class EpochClock(EpochCounting, OptimizerWrapper):
             `finish_epoch()` moves the clock.
     """
 
+    _reads_gradients = False
+
     def __init__(
         self, optimizer: Any, steps_per_epoch: int | None = None, name: str | None = None
     ) -> None:

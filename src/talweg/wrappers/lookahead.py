@@ -1,5 +1,6 @@
 """Lookahead."""
 
+from dataclasses import replace
 from typing import Any
 
 from talweg._core import checks, keras_private
@@ -27,6 +28,8 @@ class Lookahead(OptimizerWrapper):
         sync_period: The number of updates between two syncs.
         slow_step_size: In [0, 1].
     """
+
+    _reads_gradients = False
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Lookahead(OptimizerWrapper):
         self._follower = Follower(self, weights, [[slow] for slow in self._slow])
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        outcome = self._pass_on(pairs, context)
+        outcome = self._pass_on(pairs, replace(context, moves_all_rows=True))
         is_due = outcome.is_update & (self._update_count() % self.sync_period == 0)
         self._run_if(is_due, lambda: self._sync(context), context)
         return outcome

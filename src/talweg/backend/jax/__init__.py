@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 
 from talweg.backend import self_placing
 from talweg.backend.jax import branches, rows, settings, versions
+from talweg.backend.jax import kernels as kernels
 from talweg.backend.protocol import Function, FusedJob, Runner, Tensor, Variable
 
 absolute = jnp.abs

@@ -9,8 +9,15 @@ import jax.numpy as jnp
 import keras
 
 from talweg.backend.jax import versions
-from talweg.backend.jax.trace import scattered_parts
-from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, IdsAndValues, Tensor, Variable
+from talweg.backend.jax.settings import is_tracing
+from talweg.backend.jax.trace import obstacle, scattered_parts
+from talweg.backend.protocol import (
+    KERAS_LOSS_SCALER_CURE,
+    OTHER_USE,
+    IdsAndValues,
+    Tensor,
+    Variable,
+)
 
 
 def nonzero_rows(x: Tensor) -> Tensor:
@@ -89,18 +96,24 @@ def lookup(table: Variable, ids: Tensor) -> Tensor:
     return keras.ops.take(table, ids, axis=0)
 
 
-def expect_rows(tables: Sequence[Variable]) -> None:
+def expect_rows(tables: Sequence[Variable], loss: Tensor) -> None:
     """Nothing to do: the rows are read off the trace afterwards."""
 
 
-def why_dense() -> str:
+def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
     if not versions.shows_rows():
         return versions.unknown_version()
-    return (
-        "its gradient is dense. Use the table for lookups only (no regularizer, no tied weights, "
-        "not inside `scan`), and compute and apply the gradient in one jitted function "
-        "(`jit_compile=True`). " + KERAS_LOSS_SCALER_CURE
-    )
+    primitive = obstacle(gradient)
+    if may_have_scaler and primitive in ("div", "mul", None) and is_tracing():
+        return KERAS_LOSS_SCALER_CURE
+    if primitive is None:
+        return (
+            "its gradient is not computed and applied in one jitted function. Compile the model "
+            "with `jit_compile=True`, or do both within one `jax.jit`."
+        )
+    if primitive in ("scan", "while", "cond", "remat", "checkpoint"):
+        return f"it is looked up inside `{primitive}`. Look it up before, and pass the rows in."
+    return OTHER_USE
 
 
 def table_sized_work(table: Variable) -> str | None:

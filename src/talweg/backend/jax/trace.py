@@ -34,6 +34,17 @@ class _Computed:
 
 def scattered_parts(gradient: Tensor) -> list[IdsAndValues] | None:
     """The (ids, values) pairs whose scatter-adds sum to `gradient`, if that is all it is."""
+    found = _read(gradient)
+    return found if isinstance(found, list) else None
+
+
+def obstacle(gradient: Tensor) -> str | None:
+    """The primitive that keeps a gradient from being read; None if it is not from this trace."""
+    found = _read(gradient)
+    return found if isinstance(found, str) else None
+
+
+def _read(gradient: Tensor) -> list[IdsAndValues] | str | None:
     if not isinstance(gradient, jax.core.Tracer):
         return None
     try:
@@ -42,7 +53,7 @@ def scattered_parts(gradient: Tensor) -> list[IdsAndValues] | None:
         return None
 
 
-def _collect(gradient: Tensor) -> list[IdsAndValues] | None:
+def _collect(gradient: Tensor) -> list[IdsAndValues] | str | None:
     parts = []
     pending = [gradient]
     while pending:
@@ -50,7 +61,7 @@ def _collect(gradient: Tensor) -> list[IdsAndValues] | None:
         origin = _origin(term)
         # `add` broadcasts, so a smaller term would reach rows that it does not name.
         if origin is None or _type(term).shape != gradient.shape:
-            return None
+            return None if term is gradient else "add"
         primitive, params, operands = origin
         if primitive in ("add_any", "add"):
             pending += operands
@@ -60,7 +71,7 @@ def _collect(gradient: Tensor) -> list[IdsAndValues] | None:
             pending.append(operands[0])
             parts.append((operands[1], operands[2]))
         elif not (primitive == "broadcast_in_dim" and _is_zero(operands[0])):
-            return None
+            return primitive
     return parts
 
 

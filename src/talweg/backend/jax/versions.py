@@ -1,7 +1,9 @@
 """The one place for what differs between versions of JAX."""
 
+import re
 from contextlib import AbstractContextManager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +12,8 @@ import jax.numpy as jnp
 from talweg.backend.jax.trace import scattered_parts
 
 OLDEST_KNOWN, NEWEST_KNOWN = "0.7", "0.12"
+
+_KNOWN_INTERFACES = [(0, minor) for minor in range(1, 7)]  # those of JAX 0.7 to 0.12
 
 WIDENS_BFLOAT16_ON_CPU = jax.__version_info__ < (0, 11, 2)
 """Whether XLA converts a whole bfloat16 table to float32, and back, to write one row."""
@@ -36,6 +40,24 @@ def shows_rows() -> bool:
     table, ids = jax.ShapeDtypeStruct((3, 2), "float32"), jax.ShapeDtypeStruct((1,), "int32")
     jax.eval_shape(lookup_gradient, table, ids)
     return bool(found[0])
+
+
+@cache
+def foreign_interface() -> tuple[int, int]:
+    """The version of XLA's interface for foreign functions, which only its header tells."""
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
+    text = header.read_text("utf-8") if header.exists() else ""
+    found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", text))
+    return int(found.get("MAJOR", -1)), int(found.get("MINOR", -1))
+
+
+def why_interface_is_unknown() -> str | None:
+    if foreign_interface() in _KNOWN_INTERFACES:
+        return None
+    major, minor = foreign_interface()
+    return (
+        f"JAX {jax.__version__} has version {major}.{minor} of XLA's interface, unknown to talweg"
+    )
 
 
 def unknown_version() -> str:

@@ -14,6 +14,7 @@ from talweg.backend.protocol import (
     Variable,
 )
 from talweg.backend.tensorflow import fusion, replicas, rows, settings, variables
+from talweg.backend.tensorflow import kernels as kernels
 from talweg.backend.tensorflow.variables import tracing_for_xla
 
 absolute = tf.abs

@@ -8,7 +8,9 @@ import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from talweg.backend.protocol import (
+    CAST_WHOLE,
     KERAS_LOSS_SCALER_CURE,
+    OTHER_USE,
     IdsAndValues,
     Tensor,
     Variable,
@@ -18,6 +20,7 @@ from talweg.backend.tensorflow.variables import (
     is_on_gpu,
     local_copy,
     resource_of,
+    share_reads,
     tracing_for_xla,
 )
 
@@ -93,12 +96,20 @@ def densify(ids: Tensor, values: Tensor, row_count: int) -> Tensor:
 
 
 def read_rows(variable: Variable, ids: Tensor) -> Tensor:
-    return tf.gather(local_copy(variable), ids)
+    rows = tf.gather(local_copy(variable), ids)
+    _let_lookups_share(variable)
+    return rows
 
 
 def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
     resource = resource_of(variable)
     resource.scatter_update(tf.IndexedSlices(tf.cast(values, resource.dtype), ids))
+    _let_lookups_share(variable)
+
+
+def _let_lookups_share(variable: Variable) -> None:
+    if variable.trainable and not tracing_for_xla():
+        share_reads(variable)
 
 
 def lookup(table: Variable, ids: Tensor) -> Tensor:
@@ -111,13 +122,13 @@ def lookup(table: Variable, ids: Tensor) -> Tensor:
     return tf.gather(local_copy(table), tf.where(ids < 0, ids + table.shape[0], ids))
 
 
-def expect_rows(tables: Sequence[Variable]) -> None:
+def expect_rows(tables: Sequence[Variable], loss: Tensor) -> None:
     """Nothing to do: the gradient of a gather is always `tf.IndexedSlices`."""
 
 
-def why_dense() -> str:
+def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
     return (
-        "its gradient is dense. Use the table for lookups only (no regularizer, no tied weights)."
+        CAST_WHOLE if tf.is_symbolic_tensor(gradient) and gradient.op.type == "Cast" else OTHER_USE
     )
 
 
@@ -136,8 +147,6 @@ def table_sized_work(table: Variable) -> str | None:
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while graph is not None:
         for operation in graph.get_operations():
-            if _copies(operation, table) and not tracing_for_xla():
-                return "its layer copies it for each lookup. Use `talweg.layers.SparseEmbedding`."
             if (
                 operation.type == "TensorScatterUpdate"
                 and operation.inputs[2].op.type == "IsFinite"
@@ -145,7 +154,3 @@ def table_sized_work(table: Variable) -> str | None:
                 return KERAS_LOSS_SCALER_CURE
         graph = getattr(graph, "outer_graph", None)
     return None
-
-
-def _copies(operation: Any, table: Variable) -> bool:
-    return operation.type == "GatherV2" and bool(operation.inputs[0].shape == table.shape)

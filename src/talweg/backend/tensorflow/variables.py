@@ -50,6 +50,16 @@ def write(variable: Variable, value: Tensor) -> None:
     resource.assign(tf.cast(value, resource.dtype), read_value=False)
 
 
+def share_reads(variable: Variable) -> None:
+    """After a gather or a scatter, every read would copy the variable, as a stock lookup's does."""
+    resource = resource_of(variable)
+    copies = [resource]
+    if isinstance(resource, tf.distribute.DistributedValues):
+        copies = resource.distribute_strategy.experimental_local_results(resource)
+    for copy in copies:
+        tf.raw_ops.DisableCopyOnRead(resource=copy.handle)
+
+
 def integer_rows_dtype(dtype: str, stand_in: str) -> str:
     is_widened = stand_in == "bfloat16" and versions.WIDENS_BFLOAT16_ON_CPU
     if is_widened and not tf.config.get_visible_devices("GPU"):

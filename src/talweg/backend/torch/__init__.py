@@ -11,6 +11,7 @@ import torch
 from talweg.backend import uncompiled
 from talweg.backend.protocol import Function, Tensor, Variable
 from talweg.backend.torch import devices, fusion, lookups, replicas, rows
+from talweg.backend.torch import kernels as kernels
 
 absolute = torch.abs
 copy = torch.clone
@@ -54,7 +55,7 @@ read_rows = rows.read_rows
 write_rows = rows.write_rows
 integer_rows_dtype = rows.integer_rows_dtype
 mark_as_integers = rows.mark_as_integers
-why_dense = rows.why_dense
+why_dense = lookups.why_dense
 table_sized_work = rows.table_sized_work
 lookup = lookups.lookup
 expect_rows = lookups.expect_rows

@@ -12,9 +12,11 @@ from typing import Any
 
 import keras
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from talweg.backend.protocol import Tensor, Variable
+from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Tensor, Variable
 from talweg.backend.torch.replicas import may_be_sparse
+from talweg.backend.torch.stock_lookups import divert_lookups
 
 
 class _PendingLookup:
@@ -26,6 +28,7 @@ class _PendingLookup:
 
 
 _pending: weakref.WeakSet[_PendingLookup] = weakref.WeakSet()
+_dense_uses = WeakTensorKeyDictionary()  # for each table, what `divert_lookups` last found
 
 
 class _Lookup(torch.autograd.Function):
@@ -72,8 +75,26 @@ def _from_start(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def expect_rows(tables: Sequence[Variable]) -> None:
-    expected = {id(table) for table in tables if may_be_sparse(table)}
+def expect_rows(tables: Sequence[Variable], loss: Tensor) -> None:
+    if not tables:
+        return
+    tensors = {id(tensor): tensor for tensor in (table.value for table in tables)}
+    expected = {id(table) for table in tables if may_be_sparse(table.value)}
     for pending in list(_pending):
         if id(pending.table) in expected:
             pending.sparse = True
+    reasons = divert_lookups(loss, tensors, own=_Lookup._backward_cls)
+    for tensor in tensors.values():
+        _dense_uses[tensor] = reasons
+
+
+def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
+    reasons = _dense_uses.pop(table.value, None)
+    if reasons is not None:
+        return str(reasons.get(id(table.value), "its gradient was made dense on its way here."))
+    if may_have_scaler:
+        return KERAS_LOSS_SCALER_CURE
+    return (
+        "its gradient is dense. Build the optimizer first, and call "
+        "`optimizer.scale_loss(loss).backward()`, as `fit` does."
+    )

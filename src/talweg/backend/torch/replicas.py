@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from talweg.backend.protocol import Tensor, Variable
 
 _wanted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_groups = WeakTensorKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -31,8 +33,17 @@ def wait_for_workers(model: Any) -> None:
         distributed.barrier()
 
 
-def may_be_sparse(table: Variable) -> bool:
-    return not is_distributed() or id(table.value) in _hooked
+def has_hook(table: Tensor) -> bool:
+    return id(table) in _hooked
+
+
+def may_be_sparse(table: Tensor) -> bool:
+    return not is_distributed() or has_hook(table)
+
+
+def shared(table: Tensor, gradient: Tensor) -> Tensor:
+    """What the table's hook would make of a gradient that goes past it."""
+    return _averaged(_groups[table], gradient) if has_hook(table) else gradient
 
 
 def share_rows(tables: Sequence[Variable]) -> None:
@@ -57,12 +68,14 @@ def _take_over_tables(ddp: Any, name: str, model: Any) -> None:
         if id(table) in taken:
             ddp.parameters_to_ignore.add(path)
             if id(table) not in _hooked:
-                _hooked[id(table)] = table
+                _hooked[id(table)], _groups[table] = table, ddp.process_group
                 distributed.broadcast(table.detach(), group=ddp.process_group, group_src=0)
                 table.register_hook(partial(_averaged, ddp.process_group))
 
 
-def _averaged(group: Any, gradient: Tensor) -> Tensor:
+def _averaged(group: Any, gradient: Tensor | None) -> Tensor:
+    if gradient is None:  # `shared` has had it
+        return None
     world = distributed.get_world_size(group)
     if not gradient.is_sparse:
         gradient = gradient / world

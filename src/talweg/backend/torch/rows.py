@@ -9,17 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, IdsAndValues, Tensor, Variable
+from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 from talweg.backend.torch import devices
-
-
-def why_dense() -> str:
-    return (
-        "its gradient is dense. Use `talweg.layers.SparseEmbedding`, for lookups only (no "
-        "regularizer, no tied weights). In a loop of your own, call "
-        "`optimizer.scale_loss(loss).backward()`. " + KERAS_LOSS_SCALER_CURE
-    )
 
 
 def has_static_shapes(variable: Variable) -> bool:

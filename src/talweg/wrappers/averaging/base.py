@@ -15,9 +15,10 @@ from talweg.engine import released_hooks
 from talweg.engine.context import Context, Outcome, Pairs, SharedAverages
 from talweg.engine.fusion import Fusion, checked_jit_compile
 from talweg.engine.gradients import TouchedRows, standardize, values_of
+from talweg.engine.row_steps import why_no_kernel
 from talweg.engine.storage import NamedState
 from talweg.wrappers.averaging.non_trainable import NonTrainableValues
-from talweg.wrappers.averaging.weight_average import Average
+from talweg.wrappers.averaging.weight_average import Average, catch_up_by_kernel
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.following import Follower, overwrite, restart_copies
 from talweg.wrappers.nesting import unwrapped
@@ -137,8 +138,8 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
 
     def _step(self, pairs: Pairs, context: Context) -> Outcome:
         self._swap_out(pairs, _not_frozen(self._averages, context.frozen))
-        if lazy := self._by_rows:
-            pairs = [(self._caught_up(g, lazy[id(v)]) if id(v) in lazy else g, v) for g, v in pairs]
+        if self._by_rows:
+            pairs = self._caught_up(pairs)
         if released_hooks.overrides(type(self), "step_and_average"):
             return released_hooks.through(self, context, lambda: self.step_and_average(pairs))
         return self._step_and_average(pairs, context)
@@ -159,13 +160,23 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         """Those that the rule beneath may update in its own pass."""
         return None
 
-    def _caught_up(self, gradient: Any, entry: Average) -> Any:
+    def _caught_up(self, pairs: Pairs) -> Pairs:
         """Catch up the rows about to change. That step is folded in at their next catch-up."""
-        now, gradient = self._now(), standardize(gradient, entry.weight, is_table=True)
-        if isinstance(gradient, TouchedRows):
-            return gradient._replace(indices=entry.catch_up_rows(gradient.indices, self.share, now))
-        entry.catch_up(self.share, now)
-        return gradient
+        now, pairs, by_kernel = self._now(), list(pairs), []
+        for place, (gradient, weight) in enumerate(pairs):
+            if (entry := self._by_rows.get(id(weight))) is None:
+                continue
+            gradient = standardize(gradient, weight, is_table=True)
+            if not isinstance(gradient, TouchedRows):
+                entry.catch_up(self.share, now)
+            elif why_no_kernel(weight, self.jit_compile):
+                ids = entry.catch_up_rows(gradient.indices, self.share, now)
+                gradient = gradient._replace(indices=ids)
+            else:
+                by_kernel.append((entry, gradient.indices))
+            pairs[place] = gradient, weight
+        catch_up_by_kernel(by_kernel, self.share, now)
+        return pairs
 
     def update_averages(self, entries: list[Average], before: Tensor) -> None:
         """Follow a call of the inner optimizer, which had made `before` real updates."""

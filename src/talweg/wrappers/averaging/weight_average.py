@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
-from talweg.backend import Tensor, Variable, native
+from talweg.backend import Tensor, Variable, kernels, native
+from talweg.backend.row_kernels import RowJob
 from talweg.engine.gradients import along_rows
+from talweg.engine.row_steps import constants_of
+from talweg.kernels.program import Recorder, Traced
 
 Share: TypeAlias = Callable[[Tensor, Tensor, str], Tensor]
 """(since, until, dtype) to the share in the average of a weight that was constant meanwhile."""
@@ -71,6 +75,32 @@ class Average:
         """While swapped, make the average the weight that training goes on from."""
         weight, live = self.swapped_pair()
         native.write(live, native.copy(native.read(weight)))
+
+
+def catch_up_by_kernel(tables: list[tuple[Average, Tensor]], share: Share, now: Tensor) -> None:
+    """`Average.catch_up_rows` for several averages, each with its ids."""
+    gradients = []
+    for entry, ids in tables:
+        since = _not_after(native.read_rows(entry.row_clocks, ids), now)
+        shares = share(since, now, "float32")
+        gradients.append((ids, shares))
+        native.write_rows(
+            entry.row_clocks, native.after([shares], ids), native.zeros_like(since) + now
+        )
+    if tables:
+        columns = [[entry.weight, entry.average] for entry, _ in tables]
+        job = RowJob(_blend().program, constants_of([_blend()] * len(tables)), columns)
+        kernels.update(job, gradients, [native.tensor(now, "float32")], are_merged=True)
+
+
+@cache
+def _blend() -> Traced:
+    """`native.blend`, with each row's share in the place of a gradient. Any shapes would do."""
+    recorder = Recorder(rows=3, width=2)
+    share, weight, average = recorder.gradient((3, 1)), *map(recorder.column, [(3, 2)] * 2)
+    moved = recorder.apply("lerp", average, weight, share)
+    is_partial = recorder.apply("less", share, 1.0)
+    return recorder.finish([weight, recorder.apply("where", is_partial, moved, weight)])
 
 
 def _not_after(clocks: Tensor, now: Tensor) -> Tensor:

@@ -1,0 +1,183 @@
+"""How close lazy training comes to the floor, which is the same model with its tables frozen."""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+from harness import Contender, command_line, fit_in_turns, race_in_rounds, ratio, turn, verdict
+from tables import BATCH, make_data
+
+WORKLOADS = {
+    "wide": {"tables": 2, "rows": 1_000_000, "width": 64, "steps": 100},
+    "many": {"tables": 26, "rows": 200_000, "width": 16, "steps": 30},
+}
+
+
+def make_model(kind, tables, rows, width, stock=False, kernels=True):
+    import keras
+
+    from talweg import layers, optimizers
+
+    layer = keras.layers.Embedding if stock else layers.SparseEmbedding
+    inputs = [keras.Input((), dtype="int32") for _ in range(tables)]
+    vectors = [layer(rows, width, trainable=kind != "floor")(ids) for ids in inputs]
+    hidden = keras.layers.Dense(64, activation="relu")(keras.layers.Concatenate()(vectors))
+    model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
+    options = {"jit_compile": "auto" if kernels else False}
+    make_optimizer = {
+        "floor": keras.optimizers.Adam,
+        "adam": lambda: optimizers.LazyAdam(**options),
+        "clipped": lambda: optimizers.LazyAdam(global_clipnorm=1.0, **options),
+        "averaged": lambda: optimizers.MovingAverage(optimizers.LazyAdam(**options), **options),
+        "adagrad": lambda: optimizers.Adagrad(0.01, lazy=True, rowwise=True, **options),
+    }[kind]
+    model.compile(make_optimizer(), "mse")
+    return model
+
+
+def run_fbgemm(tables, rows, width, steps, zipf):
+    """The same model in a bare torch loop, with batches prepared beforehand."""
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+    on_host = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    embeddings = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, width, *on_host)] * tables,
+        optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.01,
+    )
+    head = torch.nn.Sequential(
+        torch.nn.Linear(tables * width, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)
+    )
+    optimizer = torch.optim.Adagrad(head.parameters(), 0.01)
+    ids, y = make_data(rows, steps, tables, zipf)
+    columns = [torch.from_numpy(column).long().split(BATCH) for column in ids]
+    batches = [torch.cat(batch) for batch in zip(*columns, strict=True)]
+    targets, offsets = torch.from_numpy(y).split(BATCH), torch.arange(tables * BATCH + 1)
+    while True:
+        with turn(steps):
+            for batch, target in zip(batches, targets, strict=True):
+                torch.nn.functional.mse_loss(head(embeddings(batch, offsets)), target).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def time_first_step(model, x, y):
+    """From a built model to the end of its first step, in seconds."""
+    input()
+    start = time.perf_counter()
+    model.fit([ids[:BATCH] for ids in x], y[:BATCH], BATCH, verbose=0)
+    print(time.perf_counter() - start, flush=True)
+
+
+def measure(kind, tables, rows, width, steps, zipf=False, cache=None, pages=True, **variant):
+    if kind == "fbgemm":
+        run_fbgemm(tables, rows, width, steps, zipf)
+    os.environ["TALWEG_HUGE_PAGES"] = str(int(pages))
+    model, (x, y) = (
+        make_model(kind, tables, rows, width, **variant),
+        make_data(rows, steps, tables, zipf),
+    )
+    if cache:
+        os.environ["TALWEG_CACHE_DIR"] = cache
+        time_first_step(model, x, y)
+    else:
+        fit_in_turns(model, x, y, BATCH)
+
+
+def run_race(title, backend, workload, entries, rounds):
+    contenders = {
+        name: Contender(__file__, "torch" if name == "FBGEMM" else backend, **workload | arguments)
+        for name, arguments in entries.items()
+    }
+    turns = race_in_rounds(contenders, rounds)
+    print(f"\n{backend}, {title}")
+    for name in entries:
+        print(f"  {name:<52}{statistics.median(t[name] for t in turns):8.2f} ms a step")
+    return turns
+
+
+def show_ratio(turns, above, below):
+    print(f"  {f'{above} / {below}':<52}{ratio(turns, above, below):8.2f}", flush=True)
+
+
+MAIN = {
+    "floor": {"kind": "floor"},
+    "LazyAdam": {"kind": "adam"},
+    "row-wise Adagrad": {"kind": "adagrad"},
+    "FBGEMM": {"kind": "fbgemm"},
+}
+
+
+def report_targets(backend, name, rounds):
+    turns = run_race(name, backend, WORKLOADS[name], MAIN, rounds)
+    bound = 0.75 if name == "many" else 1.0 if backend == "jax" else 1.25
+    verdict("LazyAdam / floor", ratio(turns, "LazyAdam", "floor"), 1.6)
+    verdict("row-wise Adagrad / FBGEMM", ratio(turns, "row-wise Adagrad", "FBGEMM"), bound)
+
+
+def report_zipf(backend, name, rounds):
+    turns = run_race(f"{name}, Zipf ids", backend, WORKLOADS[name] | {"zipf": True}, MAIN, rounds)
+    show_ratio(turns, "LazyAdam", "floor")
+    show_ratio(turns, "row-wise Adagrad", "FBGEMM")
+
+
+def report_large(backend, name, rounds):
+    """Adam's state for these would not fit in 24 GB beside a second contender."""
+    workload = WORKLOADS[name] | {"rows": 10 * WORKLOADS[name]["rows"]}
+    entries = {key: MAIN[key] for key in ("floor", "row-wise Adagrad", "FBGEMM")}
+    turns = run_race(f"{name}, 10 times the rows", backend, workload, entries, rounds)
+    show_ratio(turns, "row-wise Adagrad", "floor")
+    show_ratio(turns, "row-wise Adagrad", "FBGEMM")
+
+
+def report_variants(backend, name, rounds):
+    variants = {
+        "stock layer": {"kind": "adam", "stock": True},
+        "global_clipnorm": {"kind": "clipped"},
+        "MovingAverage": {"kind": "averaged"},
+        "no huge pages": {"kind": "adam", "pages": False},
+        "no kernels": {"kind": "adam", "kernels": False},
+    }
+    entries = {"LazyAdam": MAIN["LazyAdam"], **variants}
+    turns = run_race(f"{name}, variants", backend, WORKLOADS[name], entries, rounds)
+    for variant in variants:
+        show_ratio(turns, variant, "LazyAdam")
+
+
+def report_first_step(backend, name, rounds):
+    print(f"\n{backend}, {name}: seconds to the end of the first step")
+    with tempfile.TemporaryDirectory() as cache:
+        for label, kernels in (("no kernels", False), ("cold cache", True), ("warm cache", True)):
+            arguments = WORKLOADS[name] | {"kind": "adam", "kernels": kernels, "cache": cache}
+            (only,) = race_in_rounds({label: Contender(__file__, backend, **arguments)}, 0)
+            print(f"  {label:<52}{only[label]:8.2f}", flush=True)
+
+
+REPORTS = {
+    "targets": report_targets,
+    "zipf": report_zipf,
+    "large": report_large,
+    "variants": report_variants,
+    "first-step": report_first_step,
+}
+
+
+def main():
+    def add_arguments(parser):
+        parser.add_argument("--reports", nargs="+", choices=REPORTS, default=list(REPORTS))
+        parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+
+    arguments = command_line(__doc__, measure, rounds=9, add_arguments=add_arguments)
+    if arguments.device != "cpu":
+        sys.exit("This benchmark is of CPU kernels.")
+    for report in arguments.reports:
+        for backend in arguments.backends:
+            for name in arguments.workloads:
+                REPORTS[report](backend, name, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

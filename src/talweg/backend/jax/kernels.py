@@ -1,0 +1,86 @@
+"""Row kernels as calls within a compiled JAX step; see `row_kernels.RowKernels`.
+
+The tables are both arguments and results of the call, so XLA copies any that is still shared.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from talweg.backend import row_kernels
+from talweg.backend.jax import translation, versions
+from talweg.backend.jax.settings import is_tracing
+from talweg.backend.protocol import IdsAndValues, Tensor, Variable
+from talweg.kernels.buffers import MERGE_OUTPUTS
+from talweg.kernels.library import kernel_for, thread_count
+from talweg.kernels.program import Program
+
+translate = translation.translate
+
+
+def why_not(table: Variable) -> str | None:
+    if jax.default_backend() != "cpu":
+        return row_kernels.NOT_ON_CPU
+    if jax.device_count() > 1:
+        return row_kernels.SHARDED
+    if not is_tracing():
+        return "on JAX, kernels run only within a compiled step"
+    return versions.why_interface_is_unknown()
+
+
+@cache
+def _target(program: Program | None) -> str:
+    kernel = kernel_for(program, versions.foreign_interface())
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(kernel.xla_handler))
+    jax.ffi.register_ffi_target(kernel.name, capsule, platform="cpu")
+    return kernel.name
+
+
+def _call(program: Program | None, results: list[Any], arguments: list[Any]) -> list[Tensor]:
+    start = len(arguments) - len(results)
+    aliases = {start + place: place for place in range(len(results))} if program else None
+    call = jax.ffi.ffi_call(
+        _target(program), results, input_output_aliases=aliases, vmap_method="sequential"
+    )
+    return list(call(*arguments))
+
+
+def _flattened(gradients: Sequence[IdsAndValues]) -> list[Tensor]:
+    """An unsigned id that turns negative was out of range before."""
+    return [
+        tensor
+        for ids, values in gradients
+        for tensor in (ids.astype("int64" if ids.dtype.itemsize == 8 else "int32"), values)
+    ]
+
+
+def update(
+    job: row_kernels.RowJob,
+    gradients: Sequence[IdsAndValues],
+    numbers: Sequence[Tensor],
+    are_merged: bool,
+) -> None:
+    variables = [variable for columns in job.columns for variable in columns]
+    row_counts = [columns[0].shape[0] for columns in job.columns]
+    settings = row_kernels.settings_for(thread_count(), are_merged, row_counts)
+    scalars = jnp.array([jnp.reshape(number, ()) for number in numbers], "float32")
+    arguments = [settings, scalars, job.constants, *_flattened(gradients)]
+    results = [jax.ShapeDtypeStruct(variable.shape, "float32") for variable in variables]
+    new = _call(job.program, results, [*arguments, *(variable.value for variable in variables)])
+    for variable, value in zip(variables, new, strict=True):
+        variable.assign(value)
+
+
+def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
+    results = [
+        jax.ShapeDtypeStruct(shape, dtype)
+        for ids, values in gradients
+        for shape, dtype in ((ids.shape, "int32"), (values.shape, "float32"), ((1,), "int32"))
+    ]
+    inputs = row_kernels.merge_inputs(thread_count(), row_counts)
+    merged = _call(None, results, [*inputs, *_flattened(gradients)])
+    return list(zip(merged[::MERGE_OUTPUTS], merged[1::MERGE_OUTPUTS], strict=True))

@@ -1,0 +1,62 @@
+"""What a back end offers for running row kernels; see `talweg.kernels`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from talweg.backend.protocol import IdsAndValues, Tensor, Variable
+from talweg.kernels.library import wants_huge_pages
+from talweg.kernels.program import Operand, Program, Recorder, Value
+
+NOT_ON_CPU = "kernels run on CPUs only"
+SHARDED = "kernels do not run on several devices"
+READS_UPDATES = "reads `step.updates`, which only `prepare` may do for a kernel"
+READS_OTHER_TENSOR = "reads a tensor or variable that is not among its arguments"
+
+
+class RowJob(NamedTuple):
+    """One program, to be run in place on several tables.
+
+    Attributes:
+        constants: float32, with a row for each table.
+        columns: For each table, the variables that the program reads and writes.
+    """
+
+    program: Program
+    constants: np.ndarray[Any, Any]
+    columns: list[list[Variable]]
+
+
+class RowKernels(Protocol):
+    """Implemented by each back end's module `kernels`."""
+
+    def why_not(self, table: Variable) -> str | None:
+        """Why no kernel can reach this table's memory in the current scope."""
+
+    def translate(
+        self, function: Callable[..., list[Tensor]], recorder: Recorder, inputs: Sequence[Value]
+    ) -> list[Operand]:
+        """Trace `function(updates, *inputs)` into the recorder, or raise `NotRowWiseError`."""
+
+    def update(
+        self,
+        job: RowJob,
+        gradients: Sequence[IdsAndValues],
+        numbers: Sequence[Tensor],
+        are_merged: bool,
+    ) -> None:
+        """A row whose gradients sum to zero is left alone, unless they `are_merged`."""
+
+    def merge(self, gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
+        """`Backend.merge_rows` for several tables at once."""
+
+
+def settings_for(threads: int, are_merged: bool, row_counts: Sequence[int]) -> np.ndarray[Any, Any]:
+    return np.array([threads, are_merged, wants_huge_pages(), *row_counts], "int32")
+
+
+def merge_inputs(threads: int, row_counts: Sequence[int]) -> list[np.ndarray[Any, Any]]:
+    """The settings of a merge, and stand-ins for the numbers and constants that it has not."""
+    nothing = np.zeros((len(row_counts), 1), "float32")
+    return [settings_for(threads, False, row_counts), nothing, nothing]

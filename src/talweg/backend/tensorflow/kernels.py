@@ -1,0 +1,104 @@
+"""Row kernels as one Python operation of a TensorFlow graph; see `row_kernels.RowKernels`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from talweg.backend import row_kernels
+from talweg.backend.protocol import IdsAndValues, Tensor, Variable
+from talweg.backend.tensorflow import translation
+from talweg.backend.tensorflow.variables import resource_of, share_reads, tracing_for_xla
+from talweg.kernels.buffers import buffer_of
+from talweg.kernels.library import kernel_for, thread_count
+
+translate = translation.translate
+
+
+def why_not(table: Variable) -> str | None:
+    resource = resource_of(table)
+    if tf.distribute.has_strategy() or isinstance(resource, tf.distribute.DistributedValues):
+        return row_kernels.SHARDED
+    device = tf.DeviceSpec.from_string(resource.device)
+    if device.device_type != "CPU" or device.job not in (None, "localhost"):
+        return row_kernels.NOT_ON_CPU
+    if tracing_for_xla():
+        return "TensorFlow's XLA cannot call a kernel; compile the model with `jit_compile=False`"
+    return "a SavedModel cannot hold a kernel" if in_save_context() else None
+
+
+def _threads() -> int:
+    return thread_count(tf.config.threading.get_intra_op_parallelism_threads())
+
+
+def _flattened(gradients: Sequence[IdsAndValues]) -> list[Tensor]:
+    return [
+        tensor
+        for ids, values in gradients
+        for tensor in (ids if ids.dtype == tf.int32 else tf.cast(ids, tf.int64), values)
+    ]
+
+
+def _own_memory(variable: Variable) -> Tensor:
+    """The variable's memory, which no other tensor shares.
+
+    Any scatter makes sure of that, by a copy if need be. Even this one, of no rows.
+    """
+    resource = resource_of(variable)
+    tf.raw_ops.ResourceScatterUpdate(
+        resource=resource.handle, indices=np.zeros(0, "int32"), updates=np.float32(0)
+    )
+    share_reads(variable)
+    return tf.raw_ops.ReadVariableOp(resource=resource.handle, dtype=resource.dtype)
+
+
+def update(
+    job: row_kernels.RowJob,
+    gradients: Sequence[IdsAndValues],
+    numbers: Sequence[Tensor],
+    are_merged: bool,
+) -> None:
+    variables = [variable for columns in job.columns for variable in columns]
+    row_counts = [columns[0].shape[0] for columns in job.columns]
+    kernel, given = kernel_for(job.program), _flattened(gradients)
+    settings = row_kernels.settings_for(_threads(), are_merged, row_counts)
+
+    def run(scalars: Any, *arrays: Any) -> bool:
+        if any(array.flags.owndata for array in arrays[len(given) :]):
+            raise RuntimeError(
+                "This TensorFlow hands a row kernel copies of its tables. Pass `jit_compile=False`."
+            )
+        kernel.run(list(map(buffer_of, (settings, scalars, job.constants, *arrays))))
+        return True
+
+    scalars = tf.stack([tf.reshape(number, ()) for number in numbers])
+    # By then the lookups have let go of the tables, so none has to be copied.
+    with tf.control_dependencies([tf.group(given)] if not tf.executing_eagerly() else []):
+        memory = list(map(_own_memory, variables))
+    done = tf.numpy_function(run, [scalars, *given, *memory], tf.bool, name="row_kernel")
+    with tf.control_dependencies([done]):
+        for variable in variables:
+            share_reads(variable)  # counts as a write, so that later reads wait for the kernel
+
+
+def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
+    kernel, inputs = kernel_for(None), row_kernels.merge_inputs(_threads(), row_counts)
+
+    def run(*arrays: Any) -> list[Any]:
+        outputs = [
+            (np.empty(len(values), "int32"), np.empty_like(values), np.empty(1, "int32"))
+            for values in arrays[1::2]
+        ]
+        kernel.run([buffer_of(x) for each in (inputs, arrays, *outputs) for x in each])
+        return [x[: count[0]] for ids, sums, count in outputs for x in (ids, sums)]
+
+    dtypes = [tf.int32, tf.float32] * len(gradients)
+    merged = tf.numpy_function(
+        run, _flattened(gradients), dtypes, stateful=False, name="merge_rows"
+    )
+    return [
+        (tf.ensure_shape(ids, [None]), tf.ensure_shape(sums, [None, *values.shape[1:]]))
+        for ids, sums, (_, values) in zip(merged[::2], merged[1::2], gradients, strict=True)
+    ]

@@ -1,0 +1,90 @@
+"""Row kernels on the memory of torch's tensors; see `row_kernels.RowKernels`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from talweg.backend import row_kernels
+from talweg.backend.protocol import IdsAndValues, Tensor, Variable
+from talweg.backend.scopes import current_stateless_scope
+from talweg.backend.torch import devices, translation
+from talweg.kernels.buffers import DTYPE_CODES, Buffer, buffer_of
+from talweg.kernels.library import kernel_for, thread_count
+
+translate = translation.translate
+
+_CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def why_not(table: Variable) -> str | None:
+    if current_stateless_scope() is not None:
+        return "a stateless step may not write in place"
+    tensor = table.value
+    if type(tensor) not in _PLAIN:
+        return row_kernels.SHARDED
+    if not devices.is_on_host(tensor):
+        return row_kernels.NOT_ON_CPU
+    return None if tensor.is_contiguous() else "its memory is not contiguous"
+
+
+def _buffer(tensor: Tensor) -> Buffer[int]:
+    """The kernel checks the dtype and the shape."""
+    shape, is_contiguous = tensor.shape, tensor.is_contiguous()
+    has_whole_rows = is_contiguous or tensor.stride()[1:] == (1,)
+    if not (has_whole_rows and tensor.is_cpu and type(tensor) in _PLAIN):
+        raise ValueError(
+            "A row kernel needs a table's state in contiguous memory on the CPU. Pass "
+            f"`jit_compile=False`. Received: strides {tensor.stride()} on {tensor.device}"
+        )
+    width = math.prod(shape[1:])
+    stride = width if is_contiguous else tensor.stride(0)
+    return Buffer(tensor.data_ptr(), _CODES.get(tensor.dtype, 0), shape[0], width, stride)
+
+
+def _flattened(gradients: Sequence[IdsAndValues]) -> list[Tensor]:
+    """Rows may lie apart, as those that are cut from a concatenation's gradient do."""
+    tensors = []
+    for ids, values in gradients:
+        tensors.append((ids if ids.dtype is torch.int32 else ids.long()).contiguous())
+        tensors.append(values if values.stride()[1:] == (1,) else values.contiguous())
+    return tensors
+
+
+def update(
+    job: row_kernels.RowJob,
+    gradients: Sequence[IdsAndValues],
+    numbers: Sequence[Tensor],
+    are_merged: bool,
+) -> None:
+    columns = [variable.value for own in job.columns for variable in own]
+    outputs = list(map(_buffer, columns))
+    written = {tensor.untyped_storage().data_ptr() for tensor in columns}
+    given = [
+        tensor.clone() if tensor.untyped_storage().data_ptr() in written else tensor
+        for tensor in _flattened(gradients)
+    ]
+    # Two tables in one piece of memory are safe from each other only in turn.
+    threads = thread_count(torch.get_num_threads()) if len(written) == len(columns) else 1
+    settings = row_kernels.settings_for(threads, are_merged, [c[0].shape[0] for c in job.columns])
+    scalars = torch.stack([number.reshape(()) for number in numbers])
+    shared = [buffer_of(settings), _buffer(scalars), buffer_of(job.constants)]
+    kernel_for(job.program).run([*shared, *map(_buffer, given), *outputs])
+    torch.autograd.graph.increment_version(columns)  # so that autograd knows of the write
+
+
+def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
+    inputs = row_kernels.merge_inputs(thread_count(torch.get_num_threads()), row_counts)
+    given = _flattened(gradients)
+    counts = given[0].new_empty((len(gradients), 1), dtype=torch.int32)
+    outputs = [
+        (count.new_empty(ids.shape), values.new_empty(values.shape), count)
+        for (ids, values), count in zip(gradients, counts, strict=True)
+    ]
+    tensors = [*given, *(tensor for own in outputs for tensor in own)]
+    kernel_for(None).run([*map(buffer_of, inputs), *map(_buffer, tensors)])
+    return [
+        (ids[:count].long(), sums[:count])
+        for (ids, sums, _), (count,) in zip(outputs, counts.tolist(), strict=True)
+    ]

@@ -1,0 +1,140 @@
+"""The two things that a kernel does to a table: update its rows, or merge its gradient."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from talweg.kernels import buffers
+from talweg.kernels.arithmetic import RowArithmetic
+from talweg.kernels.buffers import DTYPE_CODES, Buffer
+from talweg.kernels.merging import Merger, row_address
+from talweg.kernels.program import Extent, Program
+from talweg.kernels.vectors import FLOAT_SIZE, for_each_chunk, prefetch
+from talweg.kernels.writer import INT32, Int, Integers
+
+_ROWS_AHEAD = 12  # enough to hide the wait for memory
+
+
+@dataclass(frozen=True)
+class Call:
+    """The buffers of a call, as the running code sees them; see `buffers`."""
+
+    descriptions: Int
+    table_count: Int
+    output_count: int
+
+    def buffer(self, place: Int | int) -> Buffer[Int]:
+        fields, count = Integers(self.descriptions), len(Buffer._fields)
+        return Buffer(*(fields[place * count + field] for field in range(count)))
+
+    def setting(self, place: Int | int) -> Int:
+        return Integers(self.buffer(buffers.SETTINGS).address, INT32)[place]
+
+    def table(self, table: Int) -> "Table":
+        given = buffers.FIRST_TABLE + table * 2
+        outputs = buffers.FIRST_TABLE + self.table_count * 2 + table * self.output_count
+        return Table(
+            self.setting(buffers.ROW_COUNTS + table),
+            self.buffer(given),
+            self.buffer(given + 1),
+            [self.buffer(outputs + place) for place in range(self.output_count)],
+            row_address(self.buffer(buffers.CONSTANTS), table),
+        )
+
+
+@dataclass(frozen=True)
+class Table:
+    row_count: Int
+    ids: Buffer[Int]
+    values: Buffer[Int]
+    outputs: list[Buffer[Int]]
+    constants: Int
+
+
+def is_matrix(buffer: Buffer[Int], dtype: str, rows: Int | int, width: Int | int) -> Int:
+    """And contiguous."""
+    has_shape = buffer.rows.equals(rows) & buffer.width.equals(width)
+    return buffer.dtype.equals(DTYPE_CODES[dtype]) & has_shape & buffer.stride.equals(width)
+
+
+class Task(Protocol):
+    """What `entry` needs to know of a task.
+
+    Attributes:
+        is_in_place: Whether its outputs are tables, whose rows threads may share out.
+    """
+
+    output_count: int
+    number_count: int
+    constant_count: int
+    is_in_place: bool
+
+    def fits(self, table: Table) -> Int:
+        """Whether the outputs are what the task will take them for."""
+
+    def write(self, call: Call, table: Table, merger: Merger, found: Int) -> None:
+        """The code for the `found` rows that the merger has listed."""
+
+
+class UpdateRows:
+    is_in_place = True
+
+    def __init__(self, program: Program) -> None:
+        self._program, self.output_count = program, len(program.columns)
+        self.number_count = program.count_of("number")
+        self.constant_count = program.count_of("constant")
+
+    def fits(self, table: Table) -> Int:
+        widths: dict[Extent, Int | int] = {Extent.ROW: 1, Extent.ENTRY: table.outputs[0].width}
+        fits = table.values.width.equals(widths[self._program.gradient])
+        for column, extent in zip(table.outputs, self._program.columns, strict=True):
+            fits &= is_matrix(column, "float32", table.row_count, widths[extent])
+        return fits
+
+    def write(self, call: Call, table: Table, merger: Merger, found: Int) -> None:
+        code, are_merged = merger.code, call.setting(buffers.ARE_MERGED).differs(0)
+        numbers = call.buffer(buffers.NUMBERS).address
+        arithmetic = RowArithmetic(code, self._program, numbers, table.constants)
+        with code.counting(found, start=-_ROWS_AHEAD) as index:
+            ahead = index + _ROWS_AHEAD
+            with code.when(ahead < found):
+                for column in table.outputs:
+                    prefetch(code, row_address(column, merger.rows[ahead]), column.width)
+                prefetch(code, row_address(table.values, merger.first[ahead]), table.values.width)
+            with code.when(index >= 0):
+                gradient, is_touched = merger.gradient_of(index, table.values)
+                with code.when(is_touched | are_merged):
+                    rows = [row_address(column, merger.rows[index]) for column in table.outputs]
+                    arithmetic.update(gradient, rows, table.outputs[0].width)
+
+
+class MergeRows:
+    """Lists the touched rows in the order of their first ids, and pads as `merge_rows` does."""
+
+    output_count, number_count, constant_count = buffers.MERGE_OUTPUTS, 0, 0
+    is_in_place = False
+
+    def fits(self, table: Table) -> Int:
+        (ids, sums, count), length = table.outputs, table.ids.rows
+        fits = is_matrix(ids, "int32", length, 1) & is_matrix(count, "int32", 1, 1)
+        return fits & is_matrix(sums, "float32", length, table.values.width)
+
+    def write(self, call: Call, table: Table, merger: Merger, found: Int) -> None:
+        code, (ids, sums, count), kept = merger.code, table.outputs, merger.code.cell(0)
+        with code.counting(found) as index:
+            with code.when(index + _ROWS_AHEAD < found):
+                ahead = merger.first[index + _ROWS_AHEAD]
+                prefetch(code, row_address(table.values, ahead), sums.width)
+            gradient, is_touched = merger.gradient_of(index, table.values)
+            with code.when(is_touched):
+                Integers(ids.address, INT32)[kept.get()] = merger.rows[index]
+                row = row_address(sums, kept.get())
+                for_each_chunk(
+                    code, sums.width, lambda chunk: chunk.store(row, chunk.load(gradient))
+                )
+                kept.set(kept.get() + 1)
+        Integers(count.address, INT32)[0] = kept.get()
+        padding = ids.rows - kept.get()
+        with code.counting(padding) as place:
+            Integers(ids.address, INT32)[kept.get() + place] = table.row_count
+        rest = row_address(sums, kept.get())
+        code.call_with_integers("memset", rest, 0, padding * sums.width * FLOAT_SIZE)
