@@ -69,10 +69,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Python's own allocator and the dynamic linker's string functions would only add noise.
+# Python's own allocator would hide the ends of small arrays from Valgrind.
 check-memory: .venv/.dev
 	PYTHONMALLOC=malloc valgrind --quiet --error-exitcode=1 --undef-value-errors=no \
-		$(BIN)/python $(CURDIR)/tests/support/raw_kernels.py
+		--suppressions=tests/support/valgrind.supp $(BIN)/python $(CURDIR)/tests/support/raw_kernels.py
 
 bench: .venv/.dev
 	$(BIN)/python -m pip install -q --no-deps -r requirements/fbgemm.txt
@@ -89,5 +89,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml $(PINNED) | $(BIN)/python
-	$(BIN)/python -m pip install -q $(PINNED:%=-r %) -e ".[dev,examples,fast]"
+	$(BIN)/python -m pip install -q $(PINNED:%=-r %) -e ".[dev,examples]"
 	touch $@

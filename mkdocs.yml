@@ -6,7 +6,9 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - recommender.md
   - lazy.md
+  - kernels.md
   - optimizers.md
   - choosing.md
   - partition.md

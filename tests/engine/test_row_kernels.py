@@ -234,7 +234,7 @@ def test_a_tensor_that_was_read_before_never_changes(is_compiled):
     apply = compiled(optimizer, [table], xla=False)
     kept = []
     for _ in range(3):
-        tensors = [ops.convert_to_tensor(v) for v in (table, *optimizer.variables)]
+        tensors = list(map(native.read, (table, *optimizer.variables)))
         kept += [(x, np.array(x)) for x in (*tensors, *map(np.asarray, tensors))]
         rows = Rows(tensor([1], "int32"), tensor(np.ones((1, 4))))
         apply([rows]) if is_compiled else optimizer.apply([rows])

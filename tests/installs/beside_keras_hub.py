@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import talweg
-from support.arrays import BACKEND, assert_identical, snapshot
+from support.arrays import assert_close, assert_identical, snapshot
 from support.fast_path import rows_seen_by_rules
 from talweg.callbacks import KeepCheckpoints, UseAverages
 from talweg.optimizers import AdamW, LazyAdam, MovingAverage, SkipNonFinite
@@ -50,15 +50,39 @@ def test_fine_tuning_a_bert(tmp_path):
     check_resuming(new_model, inputs, tmp_path)
 
 
-def test_a_recommender_on_the_fast_path(tmp_path):
+def pooled_model():
+    ids = keras.Input((3,), dtype="int32")
+    vectors = keras_rs.layers.FeatureCross()(keras_rs.layers.EmbedReduce(ITEMS, 4)(ids))
+    return keras.Model(ids, keras.layers.Dense(1)(vectors))
+
+
+class Distributed(keras.Model):
+    """Two features that share one table."""
+
+    def __init__(self):
+        super().__init__()
+        table = keras_rs.layers.TableConfig("items", ITEMS, 4, placement="default_device")
+        features = {n: keras_rs.layers.FeatureConfig(n, table, (8, 3), (8, 4)) for n in "ab"}
+        self.tables, self.head = (
+            keras_rs.layers.DistributedEmbedding(features),
+            keras.layers.Dense(1),
+        )
+
+    def call(self, ids):
+        vectors = self.tables({"a": ids, "b": ids // 2})
+        return self.head(vectors["a"] + vectors["b"])
+
+
+def language_model():
+    ids = keras.Input((3,), dtype="int32")
+    embedding = keras_hub.layers.TokenAndPositionEmbedding(ITEMS, 3, 4, tie_weights=False)
+    logits = embedding.token_embedding(embedding(ids)[:, 0], reverse=True)
+    return keras.Model(ids, keras.layers.Dense(1)(logits[:, :5] + embedding(ids)[:, 1, :1]))
+
+
+def test_a_recommender_resumes_on_the_fast_path(tmp_path):
     def new_model():
-        ids = keras.Input((3,), dtype="int32")
-        # On JAX, keras-rs's own table is quick too.
-        if BACKEND == "jax":
-            vectors = keras_rs.layers.EmbedReduce(ITEMS, 4)(ids)
-        else:
-            vectors = keras.ops.mean(talweg.layers.SparseEmbedding(ITEMS, 4)(ids), 1)
-        model = keras.Model(ids, keras.layers.Dense(1)(keras_rs.layers.FeatureCross()(vectors)))
+        model = pooled_model()
         model.compile(MovingAverage(LazyAdam(0.01), 0.5), talweg.losses.IgnoreMissing("mse"))
         return model
 
@@ -66,3 +90,19 @@ def test_a_recommender_on_the_fast_path(tmp_path):
         check_resuming(new_model, RANDOM.integers(0, ITEMS, (16, 3), dtype="int32"), tmp_path)
     assert seen
     assert ITEMS not in seen
+
+
+@pytest.mark.parametrize("new_model", [pooled_model, Distributed, language_model])
+def test_changing_only_the_optimizer_gives_a_kernel(new_model):
+    """Plain SGD does nothing to an untouched row, so Keras's is the reference."""
+    ids, results = RANDOM.integers(0, 40, (16, 3), dtype="int32"), []
+    for optimizer in (keras.optimizers.SGD(0.5), talweg.optimizers.SGD(0.5, lazy=True)):
+        keras.utils.set_random_seed(0)
+        model = new_model()
+        model.compile(optimizer, "mse")
+        model.fit(ids, np.nan_to_num(LABELS), 8, shuffle=False, verbose=0)
+        results.append(snapshot(model.weights))
+    assert_close(*results)
+    assert [each.path for each in optimizer.table_paths() if each.table.shape[0] == ITEMS] == [
+        "kernel"
+    ]

@@ -18,6 +18,7 @@ assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists(), p
 {EXAMPLE}
 assert keras.backend.backend() == sys.argv[1]
 assert int(model.optimizer.iterations) == 8
+assert "`fast` is not installed" in model.optimizer.table_paths()[0].reason
 saver = talweg.checkpoints.ModelSaver("checkpoints")
 saver.save_latest(model, 8)
 assert saver.resume(model) == 8
@@ -26,6 +27,10 @@ talweg.config.load({{"optimizer": {{"type": "adam"}}, "learning_rate": {{"type":
 PLOTS = """
 import talweg
 assert talweg.schedules.plot(talweg.schedules.OneCycle(0.1, 10), 10).lines
+"""
+TAKES_A_KERNEL = f"""
+{EXAMPLE}
+assert model.optimizer.table_paths()[0].path == "kernel", model.optimizer.table_paths()
 """
 IMPORTS_EXAMPLES = """
 import runpy, sys
@@ -47,7 +52,7 @@ def use(extra, python, wheel, scratch):
         run_as_a_user("-m", "talweg", "--version")
         install(python, f"{wheel}[jax]")  # nothing more runs without a back end
         programs = {"plot": [PLOTS], "examples": [IMPORTS_EXAMPLES, *ROOT.glob("examples/*.py")]}
-        run_as_a_user("-c", *programs[extra])
+        run_as_a_user("-c", *(programs | {"fast": [TAKES_A_KERNEL]})[extra])
     if extra == "jax" and (ROOT / ".git").exists():  # a file that was never committed shows here
         install(python, "--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}")
         run_as_a_user("-c", EXAMPLE)

@@ -30,7 +30,7 @@ def installed(name, scratch):
     python = create(HOME / name, stack["python"], f"the stack {name!r}")
     wheel = built_wheel(python, scratch)
     # TensorFlow's own extra would add the build for GPUs to the one that the stack names.
-    extras = "plot,jax" if "jax" in stack["backends"] else "plot"
+    extras = "plot" + ",jax" * ("jax" in stack["backends"]) + ",fast" * stack.get("kernels", True)
     newest = ["--upgrade", "--upgrade-strategy", "eager"]
     install(python, *newest, f"{wheel}[{extras}]", *stack["install"], *FOR_TESTS_AND_DEMO)
     install(python, "--no-deps", "--force-reinstall", wheel, *stack.get("without_deps", []))

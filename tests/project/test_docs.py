@@ -3,6 +3,7 @@
 import doctest
 import re
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,12 @@ def test_docstrings(example_names):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, example_names, tmp_path, monkeypatch):
+    if "import keras_rs" in page.read_text():
+        pytest.importorskip("keras_rs", reason="a stack without keras-rs")
     monkeypatch.chdir(tmp_path)
     for block in PYTHON_BLOCK.findall(page.read_text()):
         exec(compile(block, page.name, "exec"), example_names)
+    if page.name == "recommender.md":
+        assert {each.path for each in example_names["optimizer"].table_paths()} == {"kernel"}
+        with zipfile.ZipFile("recommender.keras") as served:
+            assert b"talweg" not in served.read("config.json")

@@ -102,9 +102,16 @@ def rows_or_dense(gradient: Any, variable: Variable, is_table: bool) -> Any:
     parts = parts_of(gradient)
     if parts is None and is_table:
         parts = native.traced_parts(gradient)
-    if parts is None or _shape_of(gradient) not in (None, tuple(variable.shape)):
+    shape = tuple(variable.shape)
+    if parts is None or _shape_of(gradient) not in (None, shape):
         return _checked_dense(gradient, variable)
-    return _flattened(Rows(*parts), variable)
+    ids, values = parts
+    is_native = not isinstance(gradient, Rows) and len(ids.shape) == 1
+    if is_native and native.is_dense_like(
+        values, (*ids.shape, *shape[1:]), working_dtype(variable)
+    ):
+        return CheckedRows(ids, values)
+    return _flattened(Rows(ids, values), variable)
 
 
 def _flattened(rows: Rows, variable: Variable) -> CheckedRows:

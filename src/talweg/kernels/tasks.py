@@ -11,7 +11,7 @@ from talweg.kernels.program import Extent, Program
 from talweg.kernels.vectors import FLOAT_SIZE, for_each_chunk, prefetch
 from talweg.kernels.writer import INT32, Int, Integers
 
-_ROWS_AHEAD = 12  # enough to hide the wait for memory
+_ROWS_AHEAD = 24  # enough to hide the wait for memory
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,15 @@ class UpdateRows:
         with code.counting(found, start=-_ROWS_AHEAD) as index:
             ahead = index + _ROWS_AHEAD
             with code.when(ahead < found):
-                for column in table.outputs:
-                    prefetch(code, row_address(column, merger.rows[ahead]), column.width)
-                prefetch(code, row_address(table.values, merger.first[ahead]), table.values.width)
+                row, place = merger.rows[ahead], merger.first[ahead]
+                wanted = [(row_address(column, row), column.width) for column in table.outputs]
+                wanted.append((row_address(table.values, place), table.values.width))
+                prefetch(code, wanted, table.outputs[0].width)
             with code.when(index >= 0):
                 gradient, is_touched = merger.gradient_of(index, table.values)
                 with code.when(is_touched | are_merged):
-                    rows = [row_address(column, merger.rows[index]) for column in table.outputs]
+                    row = merger.rows[index]
+                    rows = [row_address(column, row) for column in table.outputs]
                     arithmetic.update(gradient, rows, table.outputs[0].width)
 
 
@@ -123,7 +125,7 @@ class MergeRows:
         with code.counting(found) as index:
             with code.when(index + _ROWS_AHEAD < found):
                 ahead = merger.first[index + _ROWS_AHEAD]
-                prefetch(code, row_address(table.values, ahead), sums.width)
+                prefetch(code, [(row_address(table.values, ahead), sums.width)], sums.width)
             gradient, is_touched = merger.gradient_of(index, table.values)
             with code.when(is_touched):
                 Integers(ids.address, INT32)[kept.get()] = merger.rows[index]

@@ -1,6 +1,6 @@
 """Going over a row of floats several at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,10 +74,18 @@ def has_nonzero(code: Writer, values: Any) -> Int:
     return Int(code, code.builder.zext(bits, INT64)).differs(0)
 
 
-def prefetch(code: Writer, address: Int, floats: Int) -> None:
-    """Ask for a row ahead of its use. This never faults, whatever the address."""
-    first_line = address & -_CACHE_LINE
-    with code.counting(address - first_line + floats * FLOAT_SIZE, step=_CACHE_LINE) as offset:
-        to_read, to_keep_close, as_data = INT32(0), INT32(3), INT32(1)
-        pointer = code.pointer(first_line + offset, BIT)
-        code.call("llvm.prefetch.p0", VOID, [pointer, to_read, to_keep_close, as_data])
+def prefetch(code: Writer, rows: Sequence[tuple[Int, Int]], widest: Int) -> None:
+    """Ask for rows, each an address and a width, ahead of their use. This never faults."""
+
+    def ask_for(address: Int) -> None:
+        to_read, into_second_level, as_data = INT32(0), INT32(2), INT32(1)
+        arguments = [code.pointer(address, BIT), to_read, into_second_level, as_data]
+        code.call("llvm.prefetch.p0", VOID, arguments)
+
+    for address, width in rows:
+        ask_for(address)
+        ask_for(address + (width * FLOAT_SIZE - 1))
+    with code.when(widest * FLOAT_SIZE > _CACHE_LINE):  # else a loop would cost a tenth of the time
+        for address, width in rows:
+            with code.counting(width * FLOAT_SIZE, _CACHE_LINE, _CACHE_LINE) as offset:
+                ask_for(address + offset)

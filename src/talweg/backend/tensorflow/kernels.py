@@ -77,6 +77,9 @@ def update(
     # By then the lookups have let go of the tables, so none has to be copied.
     with tf.control_dependencies([tf.group(given)] if not tf.executing_eagerly() else []):
         memory = list(map(_own_memory, variables))
+    if tf.executing_eagerly():  # where `numpy_function` would pass copies
+        run(scalars.numpy(), *(np.asarray(memoryview(x)) for x in (*given, *memory)))
+        return
     done = tf.numpy_function(run, [scalars, *given, *memory], tf.bool, name="row_kernel")
     with tf.control_dependencies([done]):
         for variable in variables:

@@ -127,9 +127,7 @@ def expect_rows(tables: Sequence[Variable], loss: Tensor) -> None:
 
 
 def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
-    return (
-        CAST_WHOLE if tf.is_symbolic_tensor(gradient) and gradient.op.type == "Cast" else OTHER_USE
-    )
+    return OTHER_USE
 
 
 def table_sized_work(table: Variable) -> str | None:
@@ -146,6 +144,8 @@ def table_sized_work(table: Variable) -> str | None:
         )
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while graph is not None:
+        if _casts_whole(graph, table):
+            return CAST_WHOLE
         for operation in graph.get_operations():
             if (
                 operation.type == "TensorScatterUpdate"
@@ -154,3 +154,17 @@ def table_sized_work(table: Variable) -> str | None:
                 return KERAS_LOSS_SCALER_CURE
         graph = getattr(graph, "outer_graph", None)
     return None
+
+
+def _casts_whole(graph: Any, table: Variable) -> bool:
+    """The gradient stays sparse through a cast. XLA casts only the rows that are looked up."""
+    if not graph.building_function or tracing_for_xla():
+        return False
+    users = list(graph.capture(local_copy(table).handle).consumers())
+    while users:
+        user = users.pop()
+        if user.type == "Cast":
+            return True
+        if user.type in ("ReadVariableOp", "Identity"):
+            users += user.outputs[0].consumers()
+    return False

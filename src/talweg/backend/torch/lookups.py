@@ -15,6 +15,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from talweg.backend.protocol import KERAS_LOSS_SCALER_CURE, Tensor, Variable
+from talweg.backend.torch import devices
 from talweg.backend.torch.replicas import may_be_sparse
 from talweg.backend.torch.stock_lookups import divert_lookups
 
@@ -65,6 +66,9 @@ def _differentiable_lookup(table: Variable, ids: Tensor) -> Tensor:
     weight = table.value
     pending = _PendingLookup(table)
     _pending.add(pending)
+    is_plain = isinstance(ids, torch.Tensor) and devices.is_on_host(weight) and ids.is_cpu
+    if is_plain and ids.numel() and ids.min() >= 0:  # a third of the work of `_from_start`
+        return _Lookup.apply(weight, ids.long(), pending)
     return _Lookup.apply(weight, _from_start(ids, weight), pending)
 
 
