@@ -12,9 +12,10 @@ _LARGEST_EXACT_ID = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
 
 @register
 class SparseEmbedding(keras.layers.Embedding):
-    """A drop-in for `keras.layers.Embedding` that gives lazy optimizers their fast path.
+    """A drop-in for `keras.layers.Embedding` whose gradient stays sparse in more places.
 
-    It has the same arguments, masking, numbers and weight files, and trains with any optimizer.
+    The stock layer has the fast path too, except under `torch.compile`, DDP and gradient hooks.
+    This one has its arguments, masking, numbers and weight files, and trains with any optimizer.
     With LoRA or quantization it behaves exactly as the stock layer. Unlike that, it refuses ids in
     a float dtype that is too coarse to tell its rows apart.
 
