@@ -59,6 +59,8 @@ def by_dense_gradients(**arguments):
                 import tensorflow as tf
 
                 grads = [tf.convert_to_tensor(g) for g in grads]
+            elif BACKEND == "torch":
+                grads = [g.to_dense() for g in grads]
             super().apply([g * 1.0 for g in grads], trainable_variables)
 
     with pytest.warns(SlowPathWarning):

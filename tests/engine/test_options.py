@@ -157,8 +157,9 @@ def test_every_hyper_parameter_is_checked(make, value):
         is_pattern = value == "0.5" and name.startswith(("exclude_", "include_"))
         if name in ("options", "arguments", "keywords", "name") or is_pattern:
             continue
-        with pytest.raises(ValueError, match=re.escape(f"{name}={value!r}")):
-            make(**{name: value})
+        bad = 1 if (name, value) == ("learning_rate_power", -1) else value  # it is 0 or less
+        with pytest.raises(ValueError, match=re.escape(f"{name}={bad!r}")):
+            make(**{name: bad})
 
 
 @pytest.mark.parametrize(

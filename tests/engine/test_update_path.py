@@ -19,20 +19,23 @@ from talweg.optimizers import SGD, EpochClock, LazyAdam, Lookahead, MovingAverag
 STAIRS = keras.optimizers.schedules.PiecewiseConstantDecay([0, 1], [1.0, 0.5, 0.25])
 
 
-def test_a_gradient_reaches_its_rule_in_under_20_frames():
-    frames = []
+@pytest.mark.parametrize("as_kernel", [False, True])
+def test_a_gradient_reaches_its_rule_in_under_20_frames(as_kernel, monkeypatch):
+    frames, package = [], str(Path(talweg.__file__).parent)
+    owner, name = (talweg.backend.kernels, "update") if as_kernel else (LazyAdam, "rule")
+    original = getattr(owner, name)
 
-    class Counting(LazyAdam):
-        def rule(self, *arguments):
-            package = str(Path(talweg.__file__).parent)
-            frames.append([f.function for f in inspect.stack(0) if f.filename.startswith(package)])
-            return super().rule(*arguments)
+    def counting(*arguments):
+        frames.append([f.function for f in inspect.stack(0) if f.filename.startswith(package)])
+        return original(*arguments)
 
-    optimizer = optimizers.LossScaleOptimizer(MovingAverage(Counting()))
+    monkeypatch.setattr(owner, name, counting)
+    inner = LazyAdam(jit_compile="auto" if as_kernel else False)
+    optimizer = optimizers.LossScaleOptimizer(MovingAverage(inner))
     rows = talweg.Rows(tensor([1], "int32"), tensor([[1, 1]]))
-    compiled_apply(optimizer, [variable(np.ones((3, 2)))])([rows])
-    assert frames[0].count("apply") == 1
-    assert len(frames[0]) < 20, frames[0]
+    compiled_apply(optimizer, [variable(np.ones((3, 2)), name="embeddings")])([rows])
+    assert frames[-1].count("apply") == 1
+    assert len(frames[-1]) < 20, frames[-1]
 
 
 @pytest.mark.parametrize("cls", [SGD, keras.optimizers.SGD])

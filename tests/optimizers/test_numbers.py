@@ -154,7 +154,9 @@ def test_an_untouched_row_keeps_its_weight_and_state_bit_for_bit(make, form):
             before = snapshot(row_shaped)
     after = snapshot(row_shaped)
     assert_identical([x[4:] for x in after], [x[4:] for x in before])
-    assert np.all(after[0][:4] != before[0][:4])
+    moved, held_by_l1 = after[0][:4] != before[0][:4], after[0][:4] == 0
+    assert np.all(moved | held_by_l1)
+    assert moved.any()
 
 
 @each({name: make for name, make in RULES.items() if name not in ELEMENT_WISE})
@@ -214,7 +216,7 @@ def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacin
         gradient = tensor(dense([0, 1], rows, 3), table.dtype)
         if form == "rows":
             gradient = talweg.Rows([0, 1], tensor(rows, table.dtype))
-        optimizer = make(learning_rate=0.25, lazy=True)
+        optimizer = make(learning_rate=0.25, lazy=True, jit_compile=False)  # one path for both
         for _ in range(1 + (make.func is talweg.optimizers.SOAP)):  # its first step moves nothing
             optimizer.apply([gradient], [table])
         assert {v.dtype for v in optimizer.variables if len(v.shape)} <= {"float32"}
