@@ -13,6 +13,7 @@ from talweg.callbacks import AdvanceEpoch, KeepCheckpoints, UseAverages
 from talweg.callbacks.direction import mode_of
 from talweg.checkpoints import CheckpointError
 from talweg.optimizers import EpochAdam, LazyAdam
+from talweg.store.formats import keras_file
 
 VALIDATION = data(8, seed=5)
 
@@ -115,11 +116,27 @@ def test_after_fit_has_failed_sigterm_reaches_its_old_handler(tmp_path):
     assert received == [True]
 
 
-def test_a_background_save_holds_its_moment_while_training_goes_on(tmp_path, monkeypatch):
-    model, trained_on, save = small_model(LazyAdam(0.1)), threading.Event(), keras.Model.save
-    monkeypatch.setattr(keras.Model, "save", lambda *a: trained_on.wait(60) and save(*a))
-    keeper = KeepCheckpoints(tmp_path, "loss", keep_latest=2, background=True)
+@pytest.mark.parametrize("incremental", [False, in_full(True)])
+def test_a_background_save_holds_its_moment_and_touches_nothing_live(
+    incremental, tmp_path, monkeypatch
+):
+    model, trained_on, write = small_model(LazyAdam(0.1)), threading.Event(), keras_file.write
+    live_calls, main = [], threading.current_thread()
+
+    def spy(owner, name):
+        if threading.current_thread() is not main:
+            live_calls.append(name)
+        return object.__getattribute__(owner, name)
+
+    for cls in (keras.Model, keras.Variable, LazyAdam):
+        monkeypatch.setattr(cls, "__getattribute__", spy, raising=False)
+    monkeypatch.setattr(keras_file, "write", lambda *a: trained_on.wait(60) and write(*a))
+    keeper = KeepCheckpoints(
+        tmp_path, "loss", keep_latest=2, background=True, incremental=incremental
+    )
     fit(model, epochs=2, callbacks=[keeper, at_batch(10, trained_on.set)])
+    monkeypatch.undo()
+    assert not live_calls
     reference = small_model(LazyAdam(0.1))
     fit(reference)
     keeper.saver.restore(model, keeper.saver.latest()[1])
@@ -131,9 +148,24 @@ def test_a_failed_background_write_surfaces(epochs, tmp_path, monkeypatch):
     def fail(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(keras.Model, "save", fail)
+    monkeypatch.setattr(keras_file, "write", fail)
     model, keeper = small_model("sgd"), KeepCheckpoints(tmp_path, "loss", background=True)
     with pytest.raises(CheckpointError, match="No space left"):
         fit(model, epochs=epochs, callbacks=[keeper])
     keeper.on_train_end()
     assert int(model.optimizer.iterations) == 6 * min(epochs, 2)
+
+
+@pytest.mark.parametrize("incremental", [False, in_full(True)])
+def test_the_best_as_weights_alone(incremental, tmp_path):
+    def new_keeper():
+        return KeepCheckpoints(tmp_path, "loss", incremental=incremental, best_weights_only=True)
+
+    keeper, model = new_keeper(), small_model(LazyAdam(0.1), rows=20_000)
+    weights = fit(model, epochs=2, callbacks=[keeper])
+    keeper.saver.export(keeper.saver.best()[0], path := tmp_path / "best.keras")
+    assert path.stat().st_size < 1.5 * weights[0].nbytes
+    assert_identical(keras.saving.load_model(path).weights, weights)
+    resumed = small_model(LazyAdam(0.1), rows=20_000)
+    assert new_keeper().resume(resumed) == 2
+    assert_identical(resumed.optimizer.variables, model.optimizer.variables)

@@ -8,51 +8,22 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
+import filelock
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from support.stores import Store, on_disk
 from talweg.checkpoints import CheckpointError
 from talweg.cli import main
-from talweg.store.folder import Folder
+from talweg.store import disk
 from talweg.store.index import INDEX_NAME, ROLES
-from talweg.store.ranking import Policy
 
 pytestmark = pytest.mark.once
-
-
-class Store:
-    def __init__(self, path, keep_best=2, keep_latest=1, mode="min", compare_fn=None):
-        self.reports, self.writes = [], 0
-        policy = Policy(mode, keep_best, keep_latest, compare_fn)
-        self.folder = Folder(path, policy, self.reports.append)
-
-    def save(self, step, score=None, roles=None, name="model", content=None):
-        def write(path):
-            self.writes += 1
-            path.write_text(content or f"step {step}")
-
-        roles = roles or ["latest" if score is None else "best"]
-        return self.folder.offer(name, step, score, roles, ".keras", write)
-
-    def listed(self, role, name="model"):
-        with self.folder.reading() as index:
-            candidates = self.folder.candidates(index, name, role)
-            assert not any(self.folder.damage(index, c) for c in candidates)
-        return candidates
-
-    def steps(self, role, name="model"):
-        return [candidate.step for candidate in self.listed(role, name)]
-
-    def state(self):
-        return {role: self.steps(role) for role in ROLES}
-
-
-def on_disk(path):
-    return {p.name for p in path.iterdir()} - {INDEX_NAME, ".talweg-lock"}
 
 
 def test_the_best_two_stay_and_a_loser_costs_no_write(tmp_path):
@@ -135,10 +106,10 @@ def test_a_lost_or_damaged_index_costs_no_checkpoint(kind, tmp_path):
 
 
 def test_an_index_from_a_later_version_is_left_alone(tmp_path):
-    (tmp_path / INDEX_NAME).write_text('{"version": 2}')
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    (tmp_path / INDEX_NAME).write_text('{"version": 3}')
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         Store(tmp_path)
-    assert (tmp_path / INDEX_NAME).read_text() == '{"version": 2}'
+    assert (tmp_path / INDEX_NAME).read_text() == '{"version": 3}'
 
 
 class Killed(BaseException):
@@ -165,19 +136,21 @@ def inject(patch, number, error, for_good):
     return calls
 
 
+@pytest.mark.parametrize("as_delta", [False, True])
 @pytest.mark.parametrize("fault", ["kill", "one error", "full disk"])
-def test_a_fault_at_every_file_operation(fault, tmp_path, monkeypatch):
+def test_a_fault_at_every_file_operation(fault, as_delta, tmp_path, monkeypatch):
     before = {"best": [1], "latest": [1], "kept": []}
     after = {"best": [2], "latest": [2], "kept": []}
     error = Killed() if fault == "kill" else OSError(errno.ENOSPC, "No space left on device")
     outcomes = []
     for number in range(1, 99):
         store = Store(tmp_path / str(number), keep_best=1)
-        store.save(1, 0.5, ["best", "latest"])
+        base = store.save(0) if as_delta else None
+        store.save(1, 0.5, ["best", "latest"], on=base)
         with monkeypatch.context() as patch:
             calls = inject(patch, number, error, for_good=fault != "one error")
             try:
-                store.save(2, 0.1, ["best", "latest"])
+                store.save(2, 0.1, ["best", "latest"], on=base)
                 allowed = [after]
             except (Killed, CheckpointError) as raised:
                 allowed = [before] if fault == "one error" else [before, after]
@@ -185,7 +158,8 @@ def test_a_fault_at_every_file_operation(fault, tmp_path, monkeypatch):
         reopened = Store(tmp_path / str(number), keep_best=1)
         outcomes.append(reopened.state())
         assert outcomes[-1] in allowed, calls
-        assert len(on_disk(tmp_path / str(number))) == 1
+        reopened.save(3, 0.0, ["best", "latest"], on=base)
+        assert len(on_disk(tmp_path / str(number))) == 1 + as_delta
         assert not reopened.reports
         if len(calls) < number:
             break
@@ -221,6 +195,76 @@ def test_two_writers_take_turns(tmp_path):
     assert Store(tmp_path).steps("best") == list(range(40))
 
 
+def test_reading_writes_nothing(tmp_path):
+    assert Store(tmp_path).steps("best") == []
+    assert not list(tmp_path.iterdir())
+    Store(tmp_path, mode="max").save(1, 0.5)
+    (tmp_path / INDEX_NAME).unlink()
+    assert Store(tmp_path).steps("kept") == [1]
+    assert not (tmp_path / INDEX_NAME).exists()
+
+
+def test_where_others_do_not_see_the_lock_a_reader_harms_no_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk.Disk, "_locked", lambda _: nullcontext())
+    store = Store(tmp_path)
+    store.save(1)
+    store.save(2, then=lambda: Store(tmp_path).steps("latest"))
+    assert store.steps("latest") == [2]
+    with pytest.raises(CheckpointError):
+        store.save(3, then=lambda: Store(tmp_path).save(4))
+    assert (store.steps("latest"), len(on_disk(tmp_path))) == ([4], 1)
+
+
+def test_a_dead_writer_s_lock_ends_in_an_error_with_the_cure(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "FileLock", filelock.SoftFileLock)  # as where there is no `flock`
+    monkeypatch.setattr(disk, "LOCK_SECONDS", 0.1)
+    Store(tmp_path).save(1)
+    (tmp_path / ".talweg-lock").write_text("12345\nanother-host\n")
+    store = Store(tmp_path)
+    with pytest.raises(CheckpointError, match=r"If no other process.*delete .*\.talweg-lock"):
+        store.save(2)
+    (tmp_path / ".talweg-lock").unlink()
+    assert store.save(2).step == 2
+
+
+def test_a_file_system_that_cannot_sync_still_saves(tmp_path, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    Store(tmp_path / "new").save(1)
+    assert Store(tmp_path / "new").steps("latest") == [1]
+
+
+def test_a_link_is_read_and_only_the_link_is_evicted(tmp_path):
+    store, target = Store(tmp_path / "store"), tmp_path / "elsewhere"
+    path = Path(store.save(1).path)
+    path.rename(target)
+    path.symlink_to(target)
+    assert store.steps("latest") == [1]
+    store.save(2)
+    assert (path.is_symlink(), target.read_text()) == (False, "step 1")
+
+
+def test_the_home_folder_and_file_urls(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Store("~/run").save(1)
+    assert Store(f"file://{tmp_path}/run").steps("latest") == [1]
+
+
+def test_the_version_is_2_only_while_there_are_deltas(tmp_path):
+    def version():
+        return json.loads((tmp_path / INDEX_NAME).read_text())["version"]
+
+    store = Store(tmp_path)
+    base = store.save(1)
+    assert version() == 1
+    store.save(2, on=base)
+    assert version() == 2
+    (tmp_path / INDEX_NAME).unlink()
+    assert Store(tmp_path).steps("kept") == [2, 1]
+
+
 class StoreModel(RuleBasedStateMachine):
     """The store against plain lists of (step, score, content)."""
 
@@ -229,6 +273,7 @@ class StoreModel(RuleBasedStateMachine):
         self.directory = tempfile.TemporaryDirectory()
         self.path, self.saves = Path(self.directory.name), 0
         self.lists = {name: {role: [] for role in ROLES} for name in ("a", "a-1")}
+        self.needs = {}
         self.reopen(2, 2)
 
     @rule(keep_best=st.integers(0, 3), keep_latest=st.integers(0, 2))
@@ -241,11 +286,14 @@ class StoreModel(RuleBasedStateMachine):
         step=st.integers(0, 5),
         score=st.integers(0, 4),
         roles=st.sets(st.sampled_from(ROLES), min_size=1),
+        rests_on=st.sampled_from([None, *ROLES]),
     )
-    def save(self, name, step, score, roles):
+    def save(self, name, step, score, roles, rests_on):
         self.saves += 1
         new, lists = (step, score, str(self.saves)), self.lists[name]
-        self.store.save(step, score, roles, name, new[2])
+        parent = next(iter(self.store.listed(rests_on, name)), None)
+        self.needs[new[2]] = {new[2]} | (self.needs[lists[rests_on][0][2]] if parent else set())
+        self.store.save(step, score, roles, name, new[2], on=parent)
         for role in (role for role in ROLES if self.counts[role]):
             if role in roles:
                 ordered = [new, *lists[role]]
@@ -259,13 +307,13 @@ class StoreModel(RuleBasedStateMachine):
 
     @invariant()
     def the_folder_holds_just_what_the_lists_say(self):
-        files = set()
+        needed = set()
         for name, lists in self.lists.items():
             for role, expected in lists.items():
                 listed = self.store.listed(role, name)
                 assert [(c.step, c.score, Path(c.path).read_text()) for c in listed] == expected
-                files |= {Path(c.path).name for c in listed}
-        assert on_disk(self.path) == files
+                needed.update(*(self.needs[content] for _, _, content in expected))
+        assert {(self.path / file).read_text() for file in on_disk(self.path)} == needed
 
     def teardown(self):
         self.directory.cleanup()
@@ -279,8 +327,8 @@ def test_the_command_prints_the_ranking_and_verifies(tmp_path, capsys):
     store = Store(tmp_path)
     worse, better = store.save(1, 0.5), store.save(2, 0.25)
     assert main(["checkpoints", str(tmp_path), "--verify"]) == 0
-    first, second = capsys.readouterr().out.splitlines()[2:]
-    assert first.split() == ["best", "1", "2", "0.25", Path(better.path).name, "ok"]
+    first, second = capsys.readouterr().out.splitlines()[2:4]
+    assert first.split() == ["best", "1", "2", "0.25", "0.00", Path(better.path).name, "ok"]
     assert second.split()[:4] == ["best", "2", "1", "0.5"]
     Path(worse.path).write_text("step 9")
     assert main(["checkpoints", str(tmp_path), "--verify", "--json"]) == 1

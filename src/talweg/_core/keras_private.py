@@ -9,6 +9,9 @@ from typing import Any
 
 from talweg.backend import Tensor, Variable
 
+CHECKPOINT_CALLBACK_STATE = ("_batches_seen_since_last_saving", "_last_batch_seen")
+SWAP_CALLBACK_STATE = ("_ema_weights_in_model",)
+
 
 def call_counter(optimizer: Any) -> Variable:
     """Counts calls of `apply`, where `iterations` counts real updates."""
@@ -109,6 +112,20 @@ def added_variables(optimizer: Any) -> list[Variable]:
 def all_layers(model: Any) -> list[Any]:
     """Each layer once, also those inside plain layers, which have no public `layers`."""
     return list(model._flatten_layers())
+
+
+def divert_store(store: Any, **methods: Callable[..., Any]) -> None:
+    """Replace methods of the object that Keras makes to write or read one weights file."""
+    if not callable(getattr(store, "make", None)):
+        raise NotImplementedError(
+            f"talweg's checkpoints do not know this version of Keras, which saves to {type(store)}."
+        )
+    vars(store).update(methods)
+
+
+def build_from_batch(model: Any, batch: Any) -> None:
+    """Create the variables of the model, its loss and its metrics, without a step."""
+    model._symbolic_build(data_batch=batch)
 
 
 def is_detached(optimizer: Any) -> bool:

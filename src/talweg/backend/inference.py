@@ -141,6 +141,14 @@ def is_chief(model: Any) -> bool:
     return True
 
 
+def process_count(model: Any) -> int:
+    return 1
+
+
+def is_split_among_processes(variable: Variable) -> bool:
+    return False
+
+
 def wait_for_workers(model: Any) -> None:
     """Nothing to do: there are no other workers."""
 

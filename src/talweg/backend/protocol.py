@@ -270,6 +270,12 @@ class Backend(Protocol):
     def is_chief(self, model: Any) -> bool:
         """Whether this is the process that writes for all that train the model."""
 
+    def process_count(self, model: Any) -> int:
+        """How many train the model."""
+
+    def is_split_among_processes(self, variable: Variable) -> bool:
+        """Whether this process cannot read all of it without the others."""
+
     def wait_for_workers(self, model: Any) -> None:
         """Return once every process that trains the model has come here."""
 

@@ -30,6 +30,12 @@ class AdvanceEpoch(keras.callbacks.Callback):
         self._clocks()
         self._is_first_epoch = True
 
+    def get_state(self) -> None:
+        """The clock is the optimizer's."""
+
+    def set_state(self, state: None) -> None:
+        self._is_first_epoch = False  # the clock has been restored, so it is not to be set
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._is_first_epoch and epoch > 0:
             build_optimizer(self.model)

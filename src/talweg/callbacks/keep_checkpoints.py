@@ -1,7 +1,9 @@
 """The checkpoint store in `fit`."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -9,17 +11,22 @@ import keras
 from talweg._core import checks
 from talweg.backend import native
 from talweg.callbacks.direction import mode_of
-from talweg.callbacks.preemption import Preemption, running_fit
-from talweg.checkpoints import ModelSaver, model_files
+from talweg.callbacks.preemption import Ending, Preemption, running_fit
+from talweg.checkpoints import ModelSaver
+from talweg.checkpoints.capturing import ready
+from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.saver import checked_score
-from talweg.checkpoints.snapshot import snapshot_writer
+from talweg.resuming.arguments import feed_for
+from talweg.resuming.run import Run
 
 
 class KeepCheckpoints(keras.callbacks.Callback):
     """Keeps the best and latest checkpoints of a `fit`, and saves and stops on SIGTERM.
 
+    Give it to `model.fit` as a callback, or call its own `fit` for a run that resumes by itself.
+
     Args:
-        dir: The folder; see `talweg.checkpoints.ModelSaver`, which is at `.saver`.
+        dir: The folder or URL; see `talweg.checkpoints.ModelSaver`, which is at `.saver`.
         monitor: The entry of an epoch's logs to rank by.
         mode: "min", "max", or "auto" to go by the name of `monitor`.
         keep_best: How many of the best to keep; 0 for none.
@@ -28,6 +35,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
         save_freq: "epoch", or a number of batches after which to save the latest as well.
             Checkpoints' steps count batches then, and otherwise finished epochs.
         background: Whether to write in a thread, while training goes on.
+        incremental: Whether to write only the rows and tensors that have changed.
+        best_weights_only: Whether the best are kept without the optimizer's state.
     """
 
     def __init__(
@@ -40,6 +49,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
         keep_every: int | None = None,
         save_freq: str | int = "epoch",
         background: bool = False,
+        incremental: bool = False,
+        best_weights_only: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(monitor, str):
@@ -52,24 +63,41 @@ class KeepCheckpoints(keras.callbacks.Callback):
         )
         self._period = None if save_freq == "epoch" else checks.integer("save_freq", save_freq, 1)
         self.background = checks.flag("background", background)
-        self.saver = ModelSaver(dir, keep_best, keep_latest, mode=mode)
+        self.best_weights_only = checks.flag("best_weights_only", best_weights_only)
+        self.saver = ModelSaver(dir, keep_best, keep_latest, mode=mode, incremental=incremental)
         self._ranks, self._keeps_latest = keep_best > 0, keep_latest > 0
         self._preemption = Preemption()
         self._write_in_progress: Future[Any] | None = None
         self._epochs = self._batches = 0
+        self._run: Run | None = None
+        self._ending: Ending | None = None
 
     @property
     def preempted(self) -> bool:
         """Whether the last `fit` was stopped by SIGTERM."""
-        return self._preemption.requested
+        return self._preemption.requested or bool(self._ending and self._ending.received)
 
     def resume(self, model: Any) -> int:
         """Restore the latest checkpoint, and return `initial_epoch`: its finished epochs."""
+        with self._newest(model) as checkpoint:
+            if checkpoint is None:
+                return 0
+            epoch = self._take_progress(checkpoint)
+            checkpoint.check_to_resume(model)
+            checkpoint.load(model)
+            return epoch
+
+    @contextmanager
+    def _newest(self, model: Any) -> Iterator[Checkpoint | None]:
         self._wait()
-        resumed = self.saver.load_newest(model)
-        if resumed is None:
-            return 0
-        candidate, manifest = resumed
+        with self.saver._newest(model) as checkpoint:
+            is_weights_alone = checkpoint and not checkpoint.has_optimizer
+            # A kill between the first epoch's two files leaves only the best.
+            is_half_saved = is_weights_alone and self.best_weights_only and self._keeps_latest
+            yield None if is_half_saved and not self.saver.latest() else checkpoint
+
+    def _take_progress(self, checkpoint: Checkpoint) -> int:
+        candidate, manifest = checkpoint.candidate, checkpoint.contents.manifest
         if manifest["progress"] is None:
             raise ValueError(
                 f"The checkpoint {candidate.path!r} was not saved by KeepCheckpoints, so its epoch "
@@ -78,25 +106,101 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._batches = manifest["progress"]["batches"]
         return int(manifest["progress"]["epochs"])
 
+    def fit(self, model: Any, x: Any, y: Any = None, *, seed: int = 0, **fit_arguments: Any) -> Any:
+        """Start a run, or go on with the one in the folder, through `model.fit`.
+
+        However often it is stopped, it ends on the weights of an unbroken run. A run that has
+        finished or stopped early returns at once. On SIGTERM or Ctrl-C it saves after the current
+        batch, and then ends the process as that signal would.
+
+        The history, the epoch's metrics and Keras's own callbacks are restored. So is a callback
+        with the methods `get_state()` and `set_state(state)`, whose state may hold numbers,
+        strings, arrays, lists, tuples and dictionaries.
+
+        Args:
+            model: A compiled model.
+            x: Arrays, a `PyDataset`, a `tf.data.Dataset` or a `DataLoader`.
+            y: The targets, if `x` is arrays.
+            seed: Decides the shuffling, except that of `tf.data`, which has seeds of its own.
+            **fit_arguments: Those of `model.fit`. `initial_epoch` counts only in an empty folder.
+
+        Returns:
+            The `History` of the whole run.
+        """
+        if not isinstance(model, keras.Model) or not model.compiled:
+            checks.reject("model", model, "a compiled Keras model")
+        if not self._keeps_latest:
+            raise ValueError("`fit` goes on from the latest checkpoint. Received: keep_latest=0")
+        if native.process_count(model) > 1:
+            raise NotImplementedError(
+                "`KeepCheckpoints.fit` runs in one process. With several, give the callback to "
+                "`model.fit`, after `resume`."
+            )
+        feed = feed_for(x, y, checks.integer("seed", seed), fit_arguments)
+        listed = keras.tree.flatten(fit_arguments.pop("callbacks", None) or [])
+        epochs, verbose = (
+            fit_arguments.setdefault("epochs", 1),
+            fit_arguments.get("verbose", "auto"),
+        )
+        run = Run(model, feed, [c for c in listed if c is not self], self, epochs, verbose)
+        self._always_validates = fit_arguments.get("validation_freq", 1) == 1
+        self._preemption.requested, self._ending = False, None
+        with ExitStack() as cleanup:
+            opened = cleanup.enter_context(ExitStack())
+            if checkpoint := opened.enter_context(self._newest(model)):
+                epoch = self._take_progress(checkpoint)
+                x = run.go_on_from(checkpoint, epoch, opened.close)
+            else:
+                self._batches, epoch = 0, fit_arguments.get("initial_epoch", 0)
+                x = feed.start(epoch, 0)
+            self._run, self._ending = run, (ending := Ending())
+            cleanup.callback(self._end_run, ending)
+            fit_arguments["initial_epoch"] = epochs if run.has_stopped else epoch
+            history = model.fit(x, callbacks=run, shuffle=False, **fit_arguments)
+        ending.deliver()
+        return history
+
+    def _end_run(self, ending: Ending) -> None:
+        self._run = None
+        try:
+            self._wait()
+        finally:
+            ending.stop_watching()
+
     def _wait(self) -> None:
         write, self._write_in_progress = self._write_in_progress, None
         if write is not None:
             write.result()
 
-    def _save(self, roles: list[str], score: float | None = None) -> None:
+    def _save(self, roles: list[str], score: float | None = None, run_state: Any = None) -> None:
         self._wait()
-        model = self.model
-        model_files.ready(model, with_optimizer=True)
+        model, saver = self.model, self.saver
+        ready(model, with_optimizer=True)
         if not native.is_chief(model):
             return
         progress = {"epochs": self._epochs, "batches": self._batches}
-        step = self._batches if self._period else self._epochs
-        if not self.background:
-            self.saver.offer(model_files.writer(model, True, progress), step, roles, score)
-            return
+        step, writes = self._batches if self._period else self._epochs, []
+        with nullcontext() if self.background else saver._folder.writing():
+            roles, score = saver._wanted(step, roles, score)
+            if self.best_weights_only and "best" in roles:
+                # It goes first: after a kill between the two, the epoch is run and ranked again.
+                contents = saver._capture(model, False, progress)
+                writes.append(
+                    saver._writer(contents, step, ["best"], score, detach=self.background)
+                )
+                roles.remove("best")
+            if roles:
+                contents = saver._capture(model, True, progress, run_state)
+                writes.append(saver._writer(contents, step, roles, score, detach=self.background))
+
+            def write_all() -> None:
+                for write in writes:
+                    write()
+
+            if not self.background:
+                return write_all()
         thread = ThreadPoolExecutor(1)  # Python waits for it at exit, also after Ctrl-C
-        write = snapshot_writer(model, progress)
-        self._write_in_progress = thread.submit(self.saver.offer, write, step, roles, score)
+        self._write_in_progress = thread.submit(write_all)
         thread.shutdown(wait=False)
 
     def _stop(self) -> None:
@@ -105,25 +209,37 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._wait()
         self.model.stop_training = True
 
+    def _end_if_signalled(self) -> None:
+        if self._ending and self._ending.received:
+            self._wait()
+            self._ending.deliver()
+
     def on_train_begin(self, logs: Any = None) -> None:
-        self._preemption.watch(self.model)
         self._epoch_cut_short = False
-        # Callbacks are not told of `validation_freq`, under which some epochs have no score.
-        self._always_validates = (running_fit(self.model) or {}).get("validation_freq", 1) == 1
+        if self._run is None:
+            self._ending = None
+            self._preemption.watch(self.model)
+            # Callbacks are not told of `validation_freq`, under which some epochs have no score.
+            self._always_validates = (running_fit(self.model) or {}).get("validation_freq", 1) == 1
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epochs, self._batches_before_epoch = epoch, self._batches
+        done_before = self._run.batch if self._run else 0
+        self._epochs, self._batches_before_epoch = epoch, self._batches - done_before
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        steps = self.params.get("steps")
-        before = self._batches
+        steps, before = self.params.get("steps"), self._batches
         self._batches = self._batches_before_epoch + min(batch + 1, steps or batch + 1)
-        if steps and batch + 1 >= steps and not self.preempted:
-            return  # the epoch's own save follows
-        if self.preempted:
+        is_due = bool(self._period and self._batches // self._period > before // self._period)
+        if self._run:
+            # After the last batch, and when a callback stops the run, the epoch's own save follows.
+            is_wanted = is_due or self.preempted
+            if is_wanted and self._run.feed.has_more(batch + 1) and not self.model.stop_training:
+                self._save(["latest"], run_state=self._run.state(True, logs))
+                self._end_if_signalled()
+        elif self.preempted:
             self._epoch_cut_short = not steps or batch + 1 < steps
             self._stop()
-        elif self._period and self._batches // self._period > before // self._period:
+        elif is_due and not (steps and batch + 1 >= steps):
             self._save(["latest"])
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -134,8 +250,9 @@ class KeepCheckpoints(keras.callbacks.Callback):
         roles = ["latest"] if score is None else ["latest", "best"]
         if self.keep_every and self._epochs % self.keep_every == 0:
             roles.append("kept")
-        self._save(roles, score)
-        if self.preempted:
+        self._save(roles, score, self._run and self._run.state(False, logs))
+        self._end_if_signalled()
+        if self._preemption.requested:
             if not self._keeps_latest:
                 self._stop()
             self.model.stop_training = True

@@ -1,8 +1,10 @@
-"""Noting a SIGTERM for as long as `fit` runs."""
+"""Noting a signal for as long as `fit` runs."""
 
 import inspect
 import signal
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from talweg._core.interrupts import intercept
@@ -41,3 +43,34 @@ class Preemption:
         if self._undo is not None:
             self._undo()
             self._undo = None
+
+
+class Ending:
+    """Notes SIGTERM and Ctrl-C, to deliver once the run is saved. A second Ctrl-C is not held."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._undos = [
+            intercept(number, partial(self._note, number))
+            for number in (signal.SIGTERM, signal.SIGINT)
+            if signal.getsignal(number) is not signal.SIG_IGN
+        ]
+
+    def _note(self, number: signal.Signals) -> None:
+        is_insistent = self.received == number == signal.SIGINT
+        self.received = number
+        if is_insistent:
+            self.deliver()
+
+    def stop_watching(self) -> None:
+        while self._undos:
+            self._undos.pop()()
+
+    def deliver(self) -> None:
+        """If one has come, this does not return."""
+        self.stop_watching()
+        if self.received:
+            sys.stdout.flush()
+            signal.raise_signal(self.received)
+            # Another handler has returned, or this is a container's first process, which is spared.
+            raise SystemExit(128 + self.received)

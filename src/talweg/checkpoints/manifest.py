@@ -1,20 +1,13 @@
-"""What a checkpoint holds beyond Keras's format: seeds, and the shape of its state."""
+"""What every checkpoint holds beyond Keras's format: seeds, and the shape of its state."""
 
-import base64
-import json
-import zipfile
-import zlib
 from itertools import zip_longest
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import h5py
 import keras
 
 from talweg.backend import Variable
+from talweg.store.formats.contents import Manifest as Manifest
 from talweg.wrappers.nesting import unwrapped
-
-Manifest: TypeAlias = dict[str, Any]
 
 
 def optimizer_of(model: Any) -> Any:
@@ -37,32 +30,28 @@ def describe(model: Any, with_optimizer: bool, progress: Any = None) -> Manifest
     }
 
 
+def classes_of(optimizer: Any) -> list[str]:
+    return [keras.saving.get_registered_name(type(each)) for each in unwrapped(optimizer)]
+
+
 def _describe_optimizer(optimizer: Any) -> dict[str, Any]:
-    return {
-        "classes": [keras.saving.get_registered_name(type(o)) for o in unwrapped(optimizer)],
-        "shapes": [list(variable.shape) for variable in optimizer.variables],
-    }
+    shapes = [list(variable.shape) for variable in optimizer.variables]
+    return {"classes": classes_of(optimizer), "shapes": shapes}
 
 
-def weight_difference(manifest: Manifest, model: Any) -> str | None:
-    return _shape_difference("model", manifest["weights"], model.weights)
+def seed_difference(manifest: Manifest, model: Any) -> str | None:
+    saved, held = len(manifest["seeds"]), len(seed_variables(model))
+    return None if saved == held else f"it has {saved} seed generators, and the model has {held}"
 
 
-def training_difference(manifest: Manifest, model: Any, with_optimizer: bool) -> str | None:
-    """How the seeds and the optimizer differ from the model's, if they do."""
-    if len(manifest["seeds"]) != len(seed_variables(model)):
-        counts = len(manifest["seeds"]), len(seed_variables(model))
-        return "it has {} seed generators, and the model has {}".format(*counts)
-    if not with_optimizer:
-        return None
+def optimizer_difference(manifest: Manifest, model: Any) -> str | None:
     saved, optimizer = manifest["optimizer"], optimizer_of(model)
-    classes = _describe_optimizer(optimizer)["classes"]
-    if saved["classes"] != classes:
-        return f"its optimizer is {saved['classes']}, and the model's is {classes}"
-    return _shape_difference("optimizer", saved["shapes"], optimizer.variables)
+    if saved["classes"] != classes_of(optimizer):
+        return f"its optimizer is {saved['classes']}, and the model's is {classes_of(optimizer)}"
+    return shape_difference("optimizer", saved["shapes"], optimizer.variables)
 
 
-def _shape_difference(owner: str, shapes: list[list[int]], variables: list[Variable]) -> str | None:
+def shape_difference(owner: str, shapes: list[list[int]], variables: list[Variable]) -> str | None:
     for shape, variable in zip_longest(shapes, variables):
         if variable is None:
             return f"it has {len(shapes)} {owner} variables, and the {owner} has {len(variables)}"
@@ -70,29 +59,3 @@ def _shape_difference(owner: str, shapes: list[list[int]], variables: list[Varia
             held = "nothing" if shape is None else f"shape {tuple(shape)}"
             return f"it has {held} for {variable.path!r}, of shape {tuple(variable.shape)}"
     return None
-
-
-def attach(manifest: Manifest, path: Path) -> None:
-    text = base64.b64encode(zlib.compress(json.dumps(manifest).encode()))
-    if path.suffix != ".keras":
-        with h5py.File(path, "a") as file:
-            file.attrs["talweg"] = text.decode()
-        return
-    if len(text) >= 2**16:
-        raise ValueError(
-            f"The model's {len(manifest['seeds'])} seed generators do not fit a `.keras` "
-            'checkpoint. Use `save_format="weights"`.'
-        )
-    # Not as a member: Keras would take that for an asset, and unpack the whole file to load it.
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.comment = text
-
-
-def read(path: str) -> Manifest:
-    if path.endswith(".keras"):
-        with zipfile.ZipFile(path) as archive:
-            text = archive.comment
-    else:
-        with h5py.File(path, "r") as file:
-            text = file.attrs["talweg"]
-    return dict(json.loads(zlib.decompress(base64.b64decode(text))))

@@ -4,8 +4,8 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,16 @@ from talweg._core import checks
 from talweg._core.notices import TalwegWarning
 from talweg._core.watching import own_writes
 from talweg.backend import native
-from talweg.checkpoints import manifest as manifests
-from talweg.checkpoints import model_files, soup
-from talweg.checkpoints.manifest import Manifest
-from talweg.store.files import CheckpointError
+from talweg.checkpoints import soup
+from talweg.checkpoints.capturing import capture, ready
+from talweg.checkpoints.loading import Checkpoint
+from talweg.checkpoints.warm_start import WarmStart, warm_start
 from talweg.store.folder import Folder
-from talweg.store.index import Index
+from talweg.store.formats import opening
+from talweg.store.formats.contents import Contents, Manifest
+from talweg.store.formats.export import export
+from talweg.store.formats.writing import Deltas, WholeFiles
+from talweg.store.names import INDEX_NAME
 from talweg.store.ranking import Candidate, IsBetter, Policy
 
 _SUFFIXES = {"keras": ".keras", "weights": ".weights.h5"}
@@ -35,7 +39,8 @@ class ModelSaver:
     lists.
 
     Args:
-        dir: The folder. An existing one is taken up where it was left.
+        dir: A folder, or with the extra `remote` an fsspec URL such as "s3://bucket/run". An
+            existing one is taken up where it was left.
         keep_best: How many of the best to keep; 0 turns `save_best` off.
         keep_latest: How many of the latest to keep; 0 turns `save_latest` off.
         save_format: "keras" or "weights".
@@ -43,6 +48,8 @@ class ModelSaver:
         mode: "min" or "max": which scores are better.
         compare_fn: In place of `mode`: true where its first `Candidate` is the better.
         log_fn: Gets a line for each save and each problem; by default the logger `talweg`.
+        incremental: Whether to write only the rows and tensors that have changed. Then a
+            checkpoint is not a Keras file by itself; `export` makes one.
     """
 
     def __init__(
@@ -55,12 +62,14 @@ class ModelSaver:
         mode: str = "min",
         compare_fn: IsBetter | None = None,
         log_fn: Callable[[str], Any] | None = None,
+        incremental: bool = False,
     ) -> None:
         for name, function in (("compare_fn", compare_fn), ("log_fn", log_fn)):
             if function is not None and not callable(function):
                 checks.reject(name, function, "a function or None")
         self.save_format = checks.choice("save_format", save_format, list(_SUFFIXES))
         self.save_optimizer = checks.flag("save_optimizer", save_optimizer)
+        self.incremental = checks.flag("incremental", incremental)
         self._log_fn = log_fn
         policy = Policy(
             checks.choice("mode", mode, ["min", "max"]),
@@ -68,12 +77,20 @@ class ModelSaver:
             checks.integer("keep_latest", keep_latest),
             compare_fn,
         )
-        self._folder = Folder(Path(dir), policy, self._report)
-        self._last_written: dict[str, tuple[Candidate, int, list[int]]] = {}
+        self._folder = Folder(dir, policy, self._report)
+        suffix = _SUFFIXES[self.save_format]
+        self._files = Deltas(self._folder) if incremental else WholeFiles(self._folder, suffix)
+        self._last_written: dict[str, tuple[Candidate, Any]] = {}
+        literal = Path(dir).absolute()  # where talweg 0.1 put "~/run" and "gs://bucket/run"
+        if str(literal) != self.dir and os.path.exists(literal / INDEX_NAME):
+            self._report(
+                f"Using {self.dir!r}, not the local folder of that name, which has checkpoints. To "
+                f"go on from those, move them there, or pass dir={str(literal)!r}."
+            )
 
     @property
     def dir(self) -> str:
-        return str(self._folder.path)
+        return self._folder.place.root
 
     def _log(self, message: str, level: int = logging.INFO) -> None:
         if self._log_fn is None:
@@ -100,37 +117,59 @@ class ModelSaver:
         self, model: Any, step: Any, name: str, role: str, score: float | None = None
     ) -> Candidate | None:
         step = checks.integer("step", _plain(step))
-        model_files.ready(model, self.save_optimizer)
+        ready(model, self.save_optimizer)
         if not native.is_chief(model):
             self._log(f"Step {step} of {name!r} is left to the first worker to save.")
             return None
-        fingerprint: list[int] = []
-
-        def take_fingerprint() -> None:
-            fingerprint[:] = model_files.fingerprint(model, self.save_optimizer)
-
-        same_as, last = None, self._last_written.get(name)
-        if last is not None and (last[0].step, last[1]) == (step, id(model)):
-            take_fingerprint()
-            same_as = last[0].path if fingerprint == last[2] else None
-
-        def write(path: Path) -> None:
-            if not self.save_optimizer:  # writing hides the optimizer for a while
-                take_fingerprint()
-            with ThreadPoolExecutor(1) as pool:
-                taken = None if fingerprint else pool.submit(take_fingerprint)
-                model_files.writer(model, self.save_optimizer)(path)
-            if taken:
-                taken.result()
-
-        saved = self.offer(write, step, [role], score, name, same_as)
+        with self._folder.writing():
+            roles, score = self._wanted(step, [role], score, name)
+            if not roles:  # which may still evict, under a smaller count
+                return self.offer(_never_called, step, roles, score, name)
+            contents, last = self._capture(model, self.save_optimizer), self._last_written.get(name)
+            is_repeat = last and last[0].step == step and last[1] == contents.fingerprint()
+            if last and is_repeat and self._folder.lists(last[0]):
+                return self.offer(_never_called, step, roles, score, name, same_as=last[0].path)
+            saved = self._writer(contents, step, roles, score, name)()
         if saved is not None:
-            self._last_written[name] = (saved, id(model), fingerprint)
+            self._last_written[name] = saved, contents.fingerprint()
+        return saved
+
+    def _wanted(
+        self, step: int, roles: Collection[str], score: float | None, name: str = "model"
+    ) -> tuple[list[str], float | None]:
+        """The roles that would keep a checkpoint, and the score that it can be ranked by."""
+        if score is not None and not math.isfinite(score):
+            message = f"Step {step} of {name!r} is not ranked: its score is {score}."
+            self._log(message, logging.WARNING)
+            roles, score = set(roles) - {"best"}, None
+        return self._folder.roles_that_keep(name, step, score, roles), score
+
+    def _capture(
+        self, model: Any, with_optimizer: bool, progress: Any = None, run: Any = None
+    ) -> Contents:
+        return capture(model, with_optimizer, self.save_format == "keras", progress, run)
+
+    def _writer(
+        self,
+        contents: Contents,
+        step: int,
+        roles: Collection[str],
+        score: float | None,
+        name: str = "model",
+        detach: bool = False,
+    ) -> Callable[[], Candidate | None]:
+        """With `detach`, it may be called in any thread while training goes on."""
+        write = self._files.prepare(contents, name, detach)
+        return lambda: self._logged(write(step, roles, score), name)
+
+    def _logged(self, saved: Candidate | None, name: str) -> Candidate | None:
+        if saved is not None:
+            self._log(f"Saved step {saved.step} of {name!r} to {saved.path}.")
         return saved
 
     def offer(
         self,
-        write: model_files.Writer,
+        write: Callable[[Path], None],
         step: int,
         roles: Collection[str],
         score: float | None,
@@ -138,20 +177,14 @@ class ModelSaver:
         same_as: str | None = None,
     ) -> Candidate | None:
         """Offer one file for several of the roles "best", "latest" and "kept" at once."""
-        if score is not None and not math.isfinite(score):
-            self._log(
-                f"Step {step} of {name!r} is not ranked: its score is {score}.", logging.WARNING
-            )
-            roles, score = set(roles) - {"best"}, None
+        roles, score = self._wanted(step, roles, score, name)
         suffix = _SUFFIXES[self.save_format]
         saved = self._folder.offer(name, step, score, roles, suffix, write, same_as)
-        if saved is not None:
-            self._log(f"Saved step {step} of {name!r} to {saved.path}.")
-        return saved
+        return self._logged(saved, name)
 
     def _listed(self, name: str, role: str) -> list[Candidate]:
-        with self._folder.reading() as index:
-            return self._folder.candidates(index, name, role)
+        with self._folder.reading() as view:
+            return view.candidates(name, role)
 
     def best(self, name: str = "model") -> list[Candidate]:
         """Best first."""
@@ -172,40 +205,75 @@ class ModelSaver:
 
     def load_newest(self, model: Any, name: str = "model") -> tuple[Candidate, Manifest] | None:
         """`resume`, returning the checkpoint and its manifest."""
+        with self._newest(model, name) as checkpoint:
+            if checkpoint is None:
+                return None
+            checkpoint.check_to_resume(model)
+            checkpoint.load(model)
+            return checkpoint.candidate, checkpoint.contents.manifest
+
+    @contextmanager
+    def _newest(self, model: Any, name: str = "model") -> Iterator[Checkpoint | None]:
+        """The lock is not held within, where workers may have to create variables together."""
         native.wait_for_workers(model)  # the first may still be saving
-        if self.latest(name) or self.best(name) or self.kept(name):
-            # Workers create variables together, which they cannot do while one holds the lock.
-            model_files.ready(model, with_optimizer=True)
-        with self._folder.reading() as index:
-            latest, best, kept = (
-                self._folder.candidates(index, name, role) for role in ("latest", "best", "kept")
-            )
-            others = sorted(kept + best, key=lambda candidate: -candidate.step)
-            candidates = list(dict.fromkeys(latest + others))
-            for candidate in candidates:
-                damage = self._folder.damage(index, candidate)
-                if damage is None:
-                    return candidate, model_files.load(model, candidate.path, needs_optimizer=True)
-                self._report(f"The checkpoint {candidate.path!r} is damaged and skipped: {damage}.")
-        if candidates:
-            raise CheckpointError(f"Every checkpoint of {name!r} in {self.dir!r} is damaged.")
-        return None
+        with self._folder.reading(to_go_on=True) as view:
+            found = opening.newest(view, name, self._report)
+            if isinstance(self._files, Deltas):
+                self._files.forget()
+                if found and not view.place.has_lock:  # now, while the files are at hand
+                    self._files.learn(name, found[1], view.chain(found[0]))
+        if found is None:
+            yield None
+            return
+        with closing(found[1]) as chain:
+            yield Checkpoint(found[0], chain.contents)
 
-    def _verify(self, index: Index, candidate: Candidate) -> None:
-        if not isinstance(candidate, Candidate):
-            raise TypeError(f"Expected a `Candidate`, such as `best()[0]`. Received: {candidate!r}")
-        if damage := self._folder.damage(index, candidate):
-            raise CheckpointError(f"The checkpoint {candidate.path!r} cannot be loaded: {damage}.")
+    @contextmanager
+    def _opened(self, candidate: Candidate) -> Iterator[Checkpoint]:
+        with self._folder.reading() as view:
+            chain = opening.opened(view, candidate)
+        with closing(chain):
+            yield Checkpoint(candidate, chain.contents)
 
-    def restore(self, model: Any, candidate: Candidate) -> int:
-        """Load a checkpoint, with the optimizer's state if both have one; return its step."""
-        with self._folder.reading() as index:
-            self._verify(index, candidate)
-            has_optimizer = manifests.read(candidate.path)["optimizer"] is not None
-        model_files.ready(model, has_optimizer)  # outside the lock, as in `load_newest`
-        with self._folder.reading():
-            model_files.load(model, candidate.path, needs_optimizer=False)
+    def restore(self, model: Any, candidate: Candidate, with_optimizer: bool = True) -> int:
+        """Load a checkpoint, and return its step.
+
+        The optimizer's state is loaded too if both have one, unless `with_optimizer` is false.
+        """
+        with self._opened(candidate) as checkpoint:
+            checkpoint.load(model, checks.flag("with_optimizer", with_optimizer))
         return candidate.step
+
+    def export(self, candidate: Candidate, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint as one plain `.keras` or `.weights.h5` file, on the local disk."""
+        with self._opened(candidate) as checkpoint:
+            export(checkpoint.contents, path)
+
+    def warm_start(
+        self,
+        model: Any,
+        candidate: Candidate,
+        vocabularies: Mapping[str, tuple[Sequence[Any], Sequence[Any]]] | None = None,
+    ) -> WarmStart:
+        """Load what fits, layer by layer, into a model that differs from the saved one.
+
+        A table that has grown keeps its old rows, with their slots and averages. All else that is
+        new keeps its initial values, and the optimizer keeps the rate that it was compiled with.
+
+        Args:
+            model: A built model; compile it first for the optimizer's state to be loaded.
+            candidate: Such as `latest()[0]`.
+            vocabularies: For a layer's name, its old and its new tokens, one for each row. Its
+                rows then move to follow their tokens.
+
+        Returns:
+            A printable report of what was loaded, moved and left.
+
+        Raises:
+            ValueError: If nothing fits.
+        """
+        with self._opened(candidate) as checkpoint:
+            return warm_start(model, checkpoint, vocabularies or {})
 
     def average(
         self,
@@ -221,20 +289,28 @@ class ModelSaver:
         candidates = list(candidates)
         if not candidates:
             checks.reject("candidates", candidates, "one checkpoint or more")
-        model_files.ready(model, with_optimizer=False)
         scorer = score_fn and (lambda model: checked_score(score_fn(model)))
-        with self._folder.reading() as index:
+        with self._folder.reading() as view:
+
+            def load(candidate: Candidate) -> None:
+                with closing(opening.opened(view, candidate)) as chain:
+                    Checkpoint(candidate, chain.contents).load_for_averaging(model)
+
             for candidate in candidates:
-                self._verify(index, candidate)
-                model_files.check_weights(model, candidate.path)
+                with closing(opening.opened(view, candidate)) as chain:
+                    Checkpoint(candidate, chain.contents).check_weights(model)
             original, is_better = model.get_weights(), self._folder.policy.is_better
             with own_writes():  # the optimizer's copies follow only the result
                 try:
-                    mean, used = soup.mean_of(model, candidates, scorer, is_better)
+                    mean, used = soup.mean_of(model, candidates, load, scorer, is_better)
                 finally:
                     model.set_weights(original)
         model.set_weights(mean)
         return used
+
+
+def _never_called(path: Path) -> None:
+    raise OSError("another writer has changed the folder")
 
 
 def _plain(value: Any) -> Any:

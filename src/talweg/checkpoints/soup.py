@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg.checkpoints import model_files
 from talweg.store.ranking import Candidate, IsBetter
 
 
 def mean_of(
     model: Any,
     candidates: Sequence[Candidate],
+    load: Callable[[Candidate], None],
     score_fn: Callable[[Any], float] | None,
     is_better: IsBetter,
 ) -> tuple[list[Any], list[Candidate]]:
@@ -23,7 +23,7 @@ def mean_of(
     mean: list[Any] = []
     soup: Candidate | None = None
     for candidate in candidates:
-        model_files.load_weights(model, candidate.path)
+        load(candidate)
         trial = _with_one_more(mean, len(used), model)
         if score_fn is not None:
             model.set_weights(trial)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from talweg._core.variables import name_of, path_of
 from talweg.backend import Variable
+from talweg.engine.slots import owners_of
 
 FROZEN_WEIGHTS = "frozen_weights"
 """In a file: places among the weights that the optimizer was built with."""
@@ -20,20 +20,11 @@ FROZEN_POSITIONS = "frozen_positions"
 
 
 def describe_frozen(weights: Sequence[Variable], state: Sequence[Variable]) -> dict[str, Any]:
-    """Keras and talweg both name a slot after its weight's path, and have no other link to it."""
     frozen = [place for place, weight in enumerate(weights) if not weight.trainable]
-    places = {path_of(weight).replace("/", "_"): place for place, weight in enumerate(weights)}
-    if not frozen or len(places) < len(weights):
+    if not frozen:
         return {}
-
-    def place_of(slot: Variable) -> int | None:
-        name = name_of(slot)
-        while name and name not in places:
-            name = name.rpartition("_")[0]
-        return places.get(name)
-
-    wanted = set(frozen)
-    positions = [position for position, slot in enumerate(state) if place_of(slot) in wanted]
+    owners, wanted = owners_of(state, weights), set(frozen)
+    positions = [position for position, owner in enumerate(owners) if owner.weight in wanted]
     return {FROZEN_WEIGHTS: np.asarray(frozen), FROZEN_POSITIONS: np.asarray(positions, "int64")}
 
 

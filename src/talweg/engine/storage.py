@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import keras
 import numpy as np
 
 from talweg._core import keras_private
@@ -51,9 +52,11 @@ class Storage:
         return self._waiting is not None
 
     def save(self, store: Any) -> None:
+        takes_variables = getattr(store, "takes_variables", False)  # a checkpoint's needs no copies
         for key, value in self._waiting.as_now() if self._waiting else self._state():
+            is_copied = isinstance(value, keras.Variable) and not takes_variables
             if key != _APART:
-                store[key] = value
+                store[key] = value.numpy() if is_copied else value
         if self._is_saving_apart:
             store[_APART] = np.asarray(True)
 
@@ -68,7 +71,7 @@ class Storage:
     def _state(self) -> Iterator[tuple[str, Any]]:
         optimizer, variables = self._optimizer, self._optimizer.stored_variables()
         for position, variable in enumerate(variables):
-            yield str(position), variable.numpy()
+            yield str(position), variable
         yield from optimizer.named_state().items()
         early = set(map(id, self.before_build))
         positions = [place for place, variable in enumerate(variables) if id(variable) in early]

@@ -1,1 +1,1 @@
-"""A crash-safe folder of ranked files. It knows nothing of Keras, and imports none."""
+"""A crash-safe folder of ranked files, and their formats. Nothing here imports Keras."""

@@ -1,9 +1,12 @@
 """Durable file operations."""
 
+import errno
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
 class CheckpointError(OSError):
@@ -11,12 +14,15 @@ class CheckpointError(OSError):
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
+    """Flush a file, or a folder's list of names, to the disk, where the file system can."""
     if os.name == "nt" and path.is_dir():
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:  # as shared drives answer
+            raise
     finally:
         os.close(descriptor)
 
@@ -34,15 +40,3 @@ def publish(temporary: Path, final: Path) -> str:
     os.replace(temporary, final)
     sync(final.parent)
     return checksum.result()
-
-
-def damage(path: Path, size: int, checksum: str) -> str | None:
-    """What is wrong with a file, if anything."""
-    try:
-        if path.is_symlink():
-            return "it has been replaced by a link"
-        if path.stat().st_size != size:
-            return f"it has {path.stat().st_size} bytes, not {size}"
-        return None if sha256(path) == checksum else "its checksum differs"
-    except OSError as error:
-        return f"it cannot be read ({error.strerror})"

@@ -1,131 +1,154 @@
 """Changing a checkpoint folder such that a kill at any instant leaves it whole."""
 
-import secrets
-import shutil
+import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from talweg.store import files
 from talweg.store.files import CheckpointError
-from talweg.store.index import FILE_NAME, INDEX_NAME, NAME, ROLES, DamagedIndexError, Index, Record
-from talweg.store.ranking import Candidate, Policy
+from talweg.store.index import ROLES, DamagedIndexError, Index, Record
+from talweg.store.names import INDEX_NAME, NAME, UNFINISHED, Chains, is_delta, new_token, part_of
+from talweg.store.place import place_at
+from talweg.store.ranking import Candidate, Lists, Policy
+from talweg.store.reading import View, file_of, recovered
 
-_TEMPORARY = ".talweg-tmp-"
-
-
-def _token() -> str:
-    return secrets.token_hex(6)
+_SECOND_WRITER = (
+    "another process has saved there meanwhile, and no lock keeps the two apart. Give each run "
+    "a folder of its own, or take this one over with `resume`"
+)
 
 
 class Folder:
-    """Every operation locks the folder and reads the index afresh, as others may write too."""
+    """Every operation takes a turn and reads the index afresh, as others may write too."""
 
-    def __init__(self, path: Path, policy: Policy, report: Callable[[str], None]) -> None:
-        self.path = path.absolute()
-        self.policy = policy
-        self._report = report
+    def __init__(
+        self, location: str | os.PathLike[str], policy: Policy, report: Callable[[str], None]
+    ) -> None:
+        self.place, self.policy = place_at(location), policy
+        self._report, self._reported = report, set[str]()
         self._mode = "custom" if policy.compare_fn else policy.mode
-        self._lock = FileLock(self.path / ".talweg-lock")
-        if not self.path.is_dir():
-            with self._explaining("create"):
-                self.path.mkdir(parents=True, exist_ok=True)
-                files.sync(self.path.parent)
-        with self.reading() as index, suppress(OSError):  # a read-only folder can still be read
-            if self._lock.is_locked:
-                self._sweep(index)
+        self._expected: list[bytes | None] = []  # the index as this writer left or resumed it
+        with self._explaining("create"):
+            self.place.create()
+        with self.reading():
+            pass  # so that another mode or version is refused at once
 
     @contextmanager
     def _explaining(self, verb: str) -> Iterator[None]:
         try:
             yield
+        except CheckpointError:
+            raise
         except OSError as error:
             explained = CheckpointError(
-                f"Could not {verb} {str(self.path)!r}: {error}. Its checkpoints are as they were."
+                f"Could not {verb} {self.place.root!r}: {error}. Its checkpoints are as they were."
             )
             explained.errno = error.errno
             raise explained from error
 
     @contextmanager
-    def reading(self) -> Iterator[Index]:
-        """The index, whose files no writer evicts during the block."""
-        with ExitStack() as stack:
-            with suppress(OSError):
-                stack.enter_context(self._lock)
-            yield self._index()
+    def reading(self, to_go_on: bool = False) -> Iterator[View]:
+        """A view, whose files no writer that sees the lock evicts during the block.
 
-    def _index(self) -> Index:
+        `to_go_on` says that this process takes the folder over from whoever wrote it.
+        """
+        with self._explaining("read"), self.place.turn(to_write=False):
+            text = self._index_text()
+            if to_go_on:
+                self._expected = [text]
+            yield View(self.place, self._parsed(text)[0])
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._explaining("save to"), self.place.turn(to_write=True):
+            yield
+
+    def _index_text(self) -> bytes | None:
         try:
-            index = Index.read(self.path)
+            return self.place.read(INDEX_NAME)
         except FileNotFoundError:
-            return self._recovered("missing")
+            return None
+
+    def _parsed(self, text: bytes | None) -> tuple[Index, bool]:
+        """The index, and whether it had to be recovered."""
+        try:
+            if text is None:
+                return self._recovered("missing"), True
+            index = Index.loads(text, self.place.locate(INDEX_NAME))
         except DamagedIndexError:
-            return self._recovered("damaged")
-        if index.mode != self._mode:
+            return self._recovered("damaged"), True
+        if index.files and index.mode != self._mode:
             raise ValueError(
-                f"{str(self.path)!r} ranks its checkpoints by mode={index.mode!r}. "
+                f"{self.place.root!r} ranks its checkpoints by mode={index.mode!r}. "
                 f"Received: mode={self._mode!r} ('custom' stands for a `compare_fn`)"
             )
-        return index
+        return replace(index, mode=self._mode), False
 
     def _recovered(self, state: str) -> Index:
-        """A new index that keeps every checkpoint in the folder for good."""
-        index = Index(self._mode)
-        found = [
-            (FILE_NAME.fullmatch(p.name), p) for p in self.path.iterdir() if not p.is_symlink()
-        ]
-        by_step = sorted((int(m["step"]), p.stat().st_mtime, m["name"], p) for m, p in found if m)
-        for step, _, name, path in reversed(by_step):
-            index.files[path.name] = Record(step, None, path.stat().st_size, files.sha256(path))
-            index.names.setdefault(name, {"kept": []})["kept"].append(path.name)
-        if index.files or state == "damaged":
-            self._report(
-                f"The index of {str(self.path)!r} is {state}. Its {len(index.files)} checkpoints "
-                "are now listed as kept, without their scores, and will never be evicted."
-            )
-        with suppress(OSError):
-            if self._lock.is_locked:
-                if state == "damaged":
-                    shutil.copyfile(self.path / INDEX_NAME, self.path / f"{INDEX_NAME}.{_token()}")
-                self._commit(index)
+        index = recovered(self.place, self._mode)
+        message = (
+            f"The index of {self.place.root!r} is {state}. Its {len(index.files)} checkpoints "
+            "are now listed as kept, without their scores, and will never be evicted."
+        )
+        if (index.files or state == "damaged") and message not in self._reported:
+            self._reported.add(message)
+            self._report(message)
         return index
 
-    def _commit(self, index: Index) -> None:
-        temporary = self.path / f"{_TEMPORARY}{_token()}.json"
-        temporary.write_text(index.dumps(), encoding="utf-8")
-        files.publish(temporary, self.path / INDEX_NAME)
+    def _index_to_write_on(self) -> tuple[Index, bytes | None]:
+        text = self._index_text()
+        if not self.place.has_lock and self._expected and text not in self._expected:
+            raise OSError(_SECOND_WRITER)
+        index, is_recovered = self._parsed(text)
+        if is_recovered:
+            if text is not None:
+                self.place.write(f"{INDEX_NAME}.{new_token()}", text.decode(errors="replace"))
+            for file, record in index.files.items():
+                index.files[file] = replace(record, sha256=files.sha256(self.place.fetch(file)))
+            text = self._commit(index)
+        return index, text
 
-    def _sweep(self, index: Index) -> None:
-        """Delete what is evicted, and what an unfinished save left behind."""
-        for evicted in index.evicted:
-            (self.path / evicted).unlink(missing_ok=True)
-        for leftover in self.path.glob(f"{_TEMPORARY}*"):
-            if leftover.is_symlink() or not leftover.is_dir():
-                leftover.unlink()
-                continue
-            # The temporary folder outlives the commit, and so marks an unlisted file as ours.
-            token = leftover.name.removeprefix(_TEMPORARY)
-            for path in self.path.iterdir():
-                match = FILE_NAME.fullmatch(path.name)
-                if match and match["token"] == token and path.name not in index.files:
-                    path.unlink()
-            shutil.rmtree(leftover)
+    def _commit(self, index: Index) -> bytes:
+        text = index.dumps()
+        self._expected.append(text.encode())  # a write that fails may have arrived all the same
+        self.place.write(INDEX_NAME, text)
+        self._expected = [text.encode()]
+        return text.encode()
 
-    def candidates(self, index: Index, name: str, role: str) -> list[Candidate]:
-        return [
-            Candidate(str(self.path / path), index.files[path].step, index.files[path].score)
-            for path in index.listed(name, role)
-        ]
+    def _sweep(self, index: Index, only: str = "") -> None:
+        """Delete what is evicted, and what unfinished saves left; or `only` that of one token."""
+        names = self.place.names()
+        for evicted in () if only else set(index.evicted).intersection(names):
+            self.place.remove(evicted)
+        for mark in (name for name in names if name.startswith(UNFINISHED + only)):
+            # The mark outlives the commit, and so shows that an unlisted file is ours.
+            for name in set(names) - set(index.files):
+                if part_of(name, "token") == mark.removeprefix(UNFINISHED):
+                    self.place.remove(name)
+            self.place.remove(mark)
 
-    def damage(self, index: Index, candidate: Candidate) -> str | None:
-        path = Path(candidate.path)
-        record = index.files.get(path.name)
-        if record is None or path.absolute().parent.resolve() != self.path.resolve():
-            return "this folder does not list it, or no longer does"
-        return files.damage(path, record.size, record.sha256)
+    def _lists(self, index: Index, name: str) -> Lists:
+        if not isinstance(name, str) or not NAME.fullmatch(name):
+            raise ValueError(
+                "`name` must be 1 to 100 characters without `/`, `\\` or `:`, and not start with "
+                f"a dot. Received: name={name!r}"
+            )
+        return {role: View(self.place, index).candidates(name, role) for role in ROLES}
+
+    def roles_that_keep(
+        self, name: str, step: int, score: float | None, roles: Collection[str]
+    ) -> list[str]:
+        with self.reading() as view:
+            before = self._lists(view.index, name)
+        new = Candidate(self.place.locate(f"{name}-{step:08d}"), step, score)
+        after = self.policy.after(before, new, roles)
+        return [role for role in roles if any(candidate is new for candidate in after[role])]
+
+    def lists(self, candidate: Candidate) -> bool:
+        with self.reading() as view:
+            return not view.is_unlisted(candidate)
 
     def offer(
         self,
@@ -141,55 +164,60 @@ class Folder:
 
         `same_as` is a file known to hold the same content; if it is still listed, it is reused.
         """
-        if not isinstance(name, str) or not NAME.fullmatch(name):
-            raise ValueError(
-                "`name` must be 1 to 100 characters without `/`, `\\` or `:`, and not start with "
-                f"a dot. Received: name={name!r}"
-            )
-        with self._explaining("save to"), self._lock:
-            before, token = self._index(), _token()
-            path = self.path / f"{name}-{step:08d}-{token}{suffix}"
-            if same_as and Path(same_as).name in before.files:
-                path = Path(same_as)
-            new = Candidate(str(path), step, score)
-            old_lists = {role: self.candidates(before, name, role) for role in ROLES}
+        with self.writing():
+            (before, text), token = self._index_to_write_on(), new_token()
+            old_lists, file = self._lists(before, name), f"{name}-{step:08d}-{token}{suffix}"
+            if same_as and os.path.basename(same_as) in before.files:
+                file = os.path.basename(same_as)
+            new = Candidate(self.place.locate(file), step, score)
             lists = self.policy.after(old_lists, new, roles)
-            is_kept = any(c is new for candidates in lists.values() for c in candidates)
             if lists == old_lists:
-                return new if is_kept else None
+                return new if _holds(lists, new) else None
+            if self.place.has_lock:
+                with suppress(OSError):
+                    self._sweep(before)  # to make room
             records = dict(before.files)
             try:
-                if is_kept and path.name not in records:
-                    records[path.name] = self._write(new, token, write)
-                elif any(c is new for c in lists["best"]):
-                    records[path.name] = replace(records[path.name], score=score)
-                names = {role: [Path(c.path).name for c in lists[role]] for role in ROLES}
+                if _holds(lists, new) and file not in records:
+                    records[file] = self._write(new, token, write, before)
+                elif any(candidate is new for candidate in lists["best"]):
+                    records[file] = replace(records[file], score=score)
+                names = {role: list(map(file_of, lists[role])) for role in ROLES}
                 after = self._evicting(before, records, before.names | {name: names})
+                if self._index_text() != text:
+                    raise OSError(_SECOND_WRITER)
                 self._commit_or_restore(after, before)
             except BaseException:
-                with suppress(OSError):
-                    self._sweep(replace(self._index(), evicted=[]))
+                with suppress(OSError, ValueError):
+                    self._sweep(self._parsed(self._index_text())[0], only=token)
                 raise
             try:
                 self._sweep(after)
             except OSError as error:
                 self._report(f"Saved, but an old file stays until the next save: {error}")
-            return new if is_kept else None
+            return new if _holds(lists, new) else None
 
-    def _write(self, new: Candidate, token: str, write: Callable[[Path], None]) -> Record:
-        path = Path(new.path)
-        temporary = self.path / f"{_TEMPORARY}{token}" / path.name
-        temporary.parent.mkdir()
-        write(temporary)
-        return Record(new.step, new.score, temporary.stat().st_size, files.publish(temporary, path))
+    def _write(
+        self, new: Candidate, token: str, write: Callable[[Path], None], before: Index
+    ) -> Record:
+        file = file_of(new)
+        if is_delta(Chains(before.files).of(file)[0]):
+            raise OSError("another writer has evicted the checkpoint that this one was to rest on")
+        written = self.place.begin(token) / file
+        write(written)
+        size, checksum = written.stat().st_size, self.place.publish(written)
+        if (arrived := self.place.size(file)) != size:
+            raise OSError(f"{arrived} of the file's {size} bytes arrived")
+        return Record(new.step, new.score, size, checksum)
 
     def _evicting(
         self, before: Index, records: dict[str, Record], names: dict[str, dict[str, list[str]]]
     ) -> Index:
-        after = Index(before.mode, names=names)
+        after = Index(before.mode, records, names)
         in_use = after.in_use()
         after.files = {path: record for path, record in records.items() if path in in_use}
-        overdue = [path for path in before.evicted if (self.path / path).exists()]
+        present = set(self.place.names() if before.evicted else ())
+        overdue = [path for path in before.evicted if path in present]
         after.evicted = overdue + [path for path in records if path not in in_use]
         return after
 
@@ -200,3 +228,7 @@ class Folder:
             with suppress(OSError):  # it may have been renamed, and only its sync have failed
                 self._commit(before)
             raise
+
+
+def _holds(lists: Lists, new: Candidate) -> bool:
+    return any(candidate is new for candidates in lists.values() for candidate in candidates)

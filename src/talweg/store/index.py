@@ -2,18 +2,14 @@
 
 import json
 import math
-import re
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
-INDEX_NAME = "talweg-index.json"
-VERSION = 1
+from talweg.store.names import FILE_NAME, Chains, is_delta
+from talweg.store.names import INDEX_NAME as INDEX_NAME
+
+VERSION = 2
 ROLES = ("best", "latest", "kept")
-NAME = re.compile(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,99}")
-FILE_NAME = re.compile(
-    rf"(?P<name>{NAME.pattern})-(?P<step>\d{{8,}})-(?P<token>[0-9a-f]{{12}})\.(keras|weights\.h5)"
-)
 
 
 class DamagedIndexError(ValueError):
@@ -22,6 +18,8 @@ class DamagedIndexError(ValueError):
 
 @dataclass(frozen=True)
 class Record:
+    """`sha256` is empty for a file that was found in the folder, and not yet written down."""
+
     step: int
     score: float | None
     size: int
@@ -39,17 +37,21 @@ class Index:
         return list(self.names.get(name, {}).get(role, ()))
 
     def in_use(self) -> set[str]:
-        return {path for roles in self.names.values() for paths in roles.values() for path in paths}
+        """The files that have a role, and all that those rest on."""
+        listed = {path for roles in self.names.values() for own in roles.values() for path in own}
+        chains = Chains(self.files)
+        return {link for path in listed for link in chains.of(path)}
 
     def dumps(self) -> str:
+        """Version 1 for as long as it will do, so that older releases can open the folder."""
+        version = 2 if any(map(is_delta, (*self.files, *self.evicted))) else 1
         files = {path: asdict(record) for path, record in self.files.items()}
-        return json.dumps({"version": VERSION, **vars(self), "files": files}, indent=1)
+        return json.dumps({"version": version, **vars(self), "files": files}, indent=1)
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / INDEX_NAME
+    def loads(cls, text: bytes, location: str) -> Self:
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(text)
             version = content.pop("version")
             if version <= VERSION:
                 files = {name: Record(**record) for name, record in content.pop("files").items()}
@@ -57,9 +59,9 @@ class Index:
                 index._check()
                 return index
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise DamagedIndexError(f"The index {str(path)!r} is damaged: {error!r}") from error
+            raise DamagedIndexError(f"The index {location!r} is damaged: {error!r}") from error
         raise ValueError(
-            f"The index {str(path)!r} has version {version}, and this talweg reads up to "
+            f"The index {location!r} has version {version}, and this talweg reads up to "
             f"{VERSION}. Upgrade talweg."
         )
 

@@ -187,6 +187,14 @@ def is_chief(model: Any) -> bool:
     return bool(jax.process_index() == 0)
 
 
+def process_count(model: Any) -> int:
+    return int(jax.process_count())
+
+
+def is_split_among_processes(variable: Variable) -> bool:
+    return not (variable.value.is_fully_addressable or variable.value.is_fully_replicated)
+
+
 def wait_for_workers(model: Any) -> None:
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("talweg")

@@ -23,6 +23,17 @@ def is_chief(model: Any) -> bool:
     return bool(model.distribute_strategy.extended.should_checkpoint)
 
 
+def process_count(model: Any) -> int:
+    strategy = model.distribute_strategy
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return 1
+    return int(strategy.num_replicas_in_sync // len(strategy.extended.worker_devices))
+
+
+def is_split_among_processes(variable: Variable) -> bool:
+    return False  # the strategies that Keras supports mirror their variables
+
+
 def wait_for_workers(model: Any) -> None:
     strategy = getattr(model, "distribute_strategy", None)
     if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):

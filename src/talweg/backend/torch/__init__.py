@@ -63,6 +63,8 @@ fuse = fusion.fuse
 can_fuse_now = fusion.can_fuse_now
 share_rows = replicas.share_rows
 is_chief = replicas.is_chief
+process_count = replicas.process_count
+is_split_among_processes = replicas.is_split_among_processes
 wait_for_workers = replicas.wait_for_workers
 
 
@@ -125,6 +127,7 @@ def expand_dims(x: Tensor, axis: int) -> Tensor:
 
 
 def host_bytes(x: Tensor) -> Any:
+    x = x.to_local() if hasattr(x, "placements") else x  # a replicated `DTensor`
     return x.cpu().reshape(-1).view(torch.uint8).numpy()
 
 

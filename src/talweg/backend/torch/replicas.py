@@ -28,6 +28,15 @@ def is_chief(model: Any) -> bool:
     return not is_distributed() or bool(distributed.get_rank() == 0)
 
 
+def process_count(model: Any) -> int:
+    return int(distributed.get_world_size()) if is_distributed() else 1
+
+
+def is_split_among_processes(variable: Variable) -> bool:
+    placements = getattr(variable.value, "placements", ())  # of a `DTensor`
+    return not all(placement.is_replicate() for placement in placements)
+
+
 def wait_for_workers(model: Any) -> None:
     if is_distributed():
         distributed.barrier()

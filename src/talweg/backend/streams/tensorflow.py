@@ -1,0 +1,73 @@
+"""A `tf.data.Dataset` as a `streams.Stream`.
+
+A seeded `shuffle` draws a new order for each iterator. So the n-th iterator that a process makes
+has the n-th order, and a pass is found again by making as many.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+_STATEFUL = ("Random", "TruncatedNormal", "Multinomial", "Shuffle", "Assign", "Rng")
+
+
+def is_dataset(source: Any) -> bool:
+    return isinstance(source, tf.data.Dataset)
+
+
+class DatasetStream:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, cardinality = dataset, int(dataset.cardinality())
+        self.length = cardinality if cardinality >= 0 else None
+        self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+
+    def start_pass(self, number: int, seed: int) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(self._dataset)
+        return batches
+
+    def why_not_reproducible(self) -> str | None:
+        if self._dataset.options().deterministic is False:
+            return "its options have `deterministic=False`"
+        pending = [self._dataset]
+        while pending:
+            stage = pending.pop()
+            pending += stage._inputs()
+            if reason := _why_not_reproducible(stage):
+                return reason
+        return None
+
+    def for_keras(self, batches: Callable[[], Iterator[Any]], most: int) -> Any:
+        signature = self._dataset.element_spec
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature).prefetch(2)
+        # Keras would take the first epoch's length for that of all, and that one may be cut short.
+        # `assert_cardinality` would refuse a short one.
+        return _with_length(dataset, most)
+
+
+def _with_length(dataset: Any, length: int) -> Any:
+    """Also after the two stages that Keras adds for `class_weight`."""
+
+    def keeping_it(method: Any) -> Any:
+        return lambda *given, **named: _with_length(method(*given, **named), length)
+
+    dataset.cardinality = lambda: length
+    dataset.map, dataset.prefetch = keeping_it(dataset.map), keeping_it(dataset.prefetch)
+    return dataset
+
+
+def _why_not_reproducible(stage: Any) -> str | None:
+    seeds: list[Any] = [getattr(stage, name, None) for name in ("_seed", "_seed2")]
+    if seeds[0] is not None and not any(map(int, seeds)):
+        return "it shuffles without a seed. Call `keras.utils.set_random_seed` first"
+    if getattr(stage, "_deterministic", None) == "false":
+        return "a stage has `deterministic=False`"
+    for wrapper in stage._functions():
+        graph = wrapper.function.graph.as_graph_def()
+        nodes = [*graph.node, *(n for inner in graph.library.function for n in inner.node_def)]
+        if found := next((node.op for node in nodes if node.op.startswith(_STATEFUL)), None):
+            return (
+                f"a function in it has state of its own ({found}). Use stateless random "
+                "operations, or move the augmentation into the model"
+            )
+    return None

@@ -1,0 +1,112 @@
+"""A model's whole state as a checkpoint's contents: Keras's file, and all that that leaves out."""
+
+from collections import defaultdict
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg._core import keras_private, keras_versions
+from talweg.backend import Variable, native
+from talweg.checkpoints import manifest, optimizers, plain_state, walk
+from talweg.checkpoints.walk import Recording, borrowed
+from talweg.engine.building import build_optimizer
+from talweg.store.formats.contents import DETAILS, OWN, Contents, json_array, merged_weight
+
+
+def ready(model: Any, with_optimizer: bool) -> None:
+    """Make sure that all the state exists, and is in the variables."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
+    if not model.built:
+        raise ValueError(f"The model {model.name!r} is not built. Call it on a batch first.")
+    keras_versions.sync_state(model)
+    for weight in model.weights:
+        if native.is_split_among_processes(weight):
+            raise NotImplementedError(
+                f"{weight.path!r} is sharded over several processes, and a checkpoint is written "
+                "by one. Use `keras.callbacks.OrbaxCheckpoint` or the framework's own checkpoints."
+            )
+    if with_optimizer:
+        build_optimizer(model)
+
+
+def capture(
+    model: Any, with_optimizer: bool, as_archive: bool, progress: Any = None, run: Any = None
+) -> Contents:
+    """The arrays borrow the variables' memory, so they hold only until training goes on."""
+    held = optimizers.optimizers_of(model)
+    recording = walk.record(model, list(held.values()), not with_optimizer, as_archive)
+    arrays, weights, metrics = recording.arrays, model.weights, model.metrics_variables
+    keys, unclaimed = locate_weights(model, recording)
+    for place, variable in enumerate((*weights, *metrics)):
+        if id(variable) not in keys:
+            keys[id(variable)] = f"{OWN}variable_{place}"
+            arrays[keys[id(variable)]] = borrowed(variable)
+    details = {
+        "weights": [keys[id(weight)] for weight in weights],
+        "loaded_by_keras": [id(weight) in recording.keys for weight in weights],
+        "metrics": [keys[id(variable)] for variable in metrics],
+        "merged": _merged(model, arrays, keys, unclaimed),
+        "trainable": optimizers.trainable_places(model),
+        "optimizers": {p: optimizers.describe(o, model) for p, o in held.items() if with_optimizer},
+        "run": plain_state.packed(run, arrays),
+    }
+    arrays[DETAILS] = json_array(details)
+    described = manifest.describe(model, with_optimizer, progress)
+    return Contents(arrays, recording.layer_names, described)
+
+
+def locate_weights(model: Any, recording: Recording) -> tuple[dict[int, str], dict[str, list[str]]]:
+    """By their `id`s, the arrays that hold weights as they are; and the others, by layer name."""
+    keys, unclaimed = dict(recording.keys), defaultdict(list)
+    claimed = set(keys.values())
+    for key in recording.arrays:
+        if key not in claimed and (name := recording.layer_names.get(key.rpartition("/")[0])):
+            unclaimed[name].append(key)
+    if all(id(weight) in keys for weight in model.weights):
+        return keys, unclaimed
+    for layer in reversed(keras_private.all_layers(model)):  # a layer may have given Keras a copy
+        for weight in layer.weights if unclaimed[layer.name] else ():
+            equal = (k for k in unclaimed[layer.name] if _is_copy(recording.arrays[k], weight))
+            if id(weight) not in keys and (copy := next(equal, None)):
+                keys[id(weight)] = copy
+                unclaimed[layer.name].remove(copy)
+    return keys, unclaimed
+
+
+def _is_copy(array: Any, weight: Variable) -> bool:
+    if array.shape != tuple(weight.shape) or array.dtype.name != weight.dtype:
+        return False
+    return bool(array.tobytes() == borrowed(weight).tobytes())
+
+
+def lora_factors(layer: Any) -> list[Variable]:
+    """The two, or none."""
+    factors = [w for w in layer.weights if w.name.startswith("lora_")] if _has_lora(layer) else []
+    return factors if len(factors) == 2 else []
+
+
+def _has_lora(layer: Any) -> bool:
+    return bool(vars(layer).get("lora_enabled"))
+
+
+def _merged(
+    model: Any, arrays: dict[str, Any], keys: dict[int, str], unclaimed: dict[str, list[str]]
+) -> dict[str, Any]:
+    """How to compute each weight that Keras files with its LoRA factors multiplied in.
+
+    Deltas leave these out, as they change whole while the weight itself is frozen.
+    """
+    recipes = {}
+    for layer in keras_private.all_layers(model):
+        if not (factors := lora_factors(layer)) or layer.weights[0].dtype != "float32":
+            continue
+        scale = float(getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank)
+        recipe = {"keys": [keys[id(w)] for w in (layer.weights[0], *factors)], "scale": scale}
+        for key in unclaimed[layer.name]:
+            if arrays[key].shape == tuple(layer.weights[0].shape):
+                computed = merged_weight(arrays, recipe)
+                if np.allclose(computed, arrays[key], rtol=1e-5, atol=1e-6):
+                    recipes[key] = recipe
+    return recipes

@@ -1,0 +1,116 @@
+"""Putting a checkpoint's contents back in a model, strictly."""
+
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from talweg._core import keras_private
+from talweg._core.notices import Notices
+from talweg._core.watching import own_writes, watchers_of
+from talweg.checkpoints import manifest, optimizers, walk
+from talweg.checkpoints.capturing import lora_factors, ready
+from talweg.checkpoints.manifest import optimizer_of
+from talweg.engine.building import build_optimizer
+from talweg.engine.storage import RATE_IS_LOADED
+from talweg.store.formats.contents import Contents
+from talweg.store.ranking import Candidate
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One whose files are open."""
+
+    candidate: Candidate
+    contents: Contents
+
+    @property
+    def has_optimizer(self) -> bool:
+        is_compiled = self.contents.manifest["optimizer"] is not None
+        return is_compiled or bool(self.contents.details.get("optimizers"))
+
+    def _refuse(self, difference: str | None) -> None:
+        if difference:
+            path = self.candidate.path
+            raise ValueError(f"The checkpoint {path!r} does not fit the model: {difference}.")
+
+    def check_weights(self, model: Any) -> None:
+        ready(model, with_optimizer=False)
+        shapes = self.contents.manifest["weights"]
+        self._refuse(manifest.shape_difference("model", shapes, model.weights))
+
+    def check_to_resume(self, model: Any) -> None:
+        self.check_weights(model)
+        saved, compiled = self.contents.manifest["optimizer"], optimizer_of(model)
+        if compiled is not None and saved is None:
+            self._refuse("it has no optimizer state; `restore` loads weights alone")
+        if saved is not None and compiled is None:
+            self._refuse("it has optimizer state, and the model is not compiled")
+
+    def load(self, model: Any, with_optimizer: bool = True) -> None:
+        """Load weights and seeds, and the optimizers if both have some. All is checked first."""
+        self.check_weights(model)
+        self._refuse(manifest.seed_difference(self.contents.manifest, model))
+        held = list(optimizers.optimizers_of(model).values())
+        is_uncompiled = optimizer_of(model) is None and self.contents.manifest["optimizer"]
+        with_optimizer = with_optimizer and self.has_optimizer and bool(held) and not is_uncompiled
+        if with_optimizer:
+            self._prepare_optimizers(model)
+        # The optimizers' copies of the weights must follow them only if they are not loaded too.
+        with own_writes() if with_optimizer else nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", RATE_IS_LOADED)  # that is what a resume is for
+            if self.contents.details:
+                walk.replay(self.contents, model, held, are_hidden=not with_optimizer)
+                self._load_the_rest(model)
+            elif self._load_merged(model, held, are_hidden=not with_optimizer):
+                Notices().warn(
+                    f"{self.candidate.path!r} has its LoRA factors multiplied into the weights, so "
+                    "training goes on from those weights with new factors."
+                )
+        if with_optimizer:
+            for watcher in {watcher for weight in model.weights for watcher in watchers_of(weight)}:
+                watcher.after_load()
+        seeds = zip(manifest.seed_variables(model), self.contents.manifest["seeds"], strict=True)
+        for variable, seed in seeds:
+            variable.assign(np.array(seed).astype(variable.dtype))  # the back ends' dtypes differ
+
+    def _prepare_optimizers(self, model: Any) -> None:
+        if self.contents.details:
+            self._refuse(optimizers.prepare(self.contents.details, model))
+        else:
+            build_optimizer(model)
+            self._refuse(manifest.optimizer_difference(self.contents.manifest, model))
+
+    def _load_the_rest(self, model: Any) -> None:
+        """What Keras has merged or left out."""
+        details, arrays = self.contents.details, self.contents.arrays
+        weights = zip(model.weights, details["weights"], details["loaded_by_keras"], strict=True)
+        for weight, key, is_loaded in weights:
+            if not is_loaded:
+                weight.assign(arrays[key])
+        self.load_metrics(model)
+
+    def load_metrics(self, model: Any) -> bool:
+        """Returns whether they fit. Where they do not, nothing is lost between two epochs."""
+        values = [self.contents.arrays[key] for key in self.contents.details["metrics"]]
+        shapes = [list(value.shape) for value in values]
+        if manifest.shape_difference("metrics", shapes, model.metrics_variables):
+            return False
+        for variable, value in zip(model.metrics_variables, values, strict=True):
+            variable.assign(value)
+        return True
+
+    def load_for_averaging(self, model: Any) -> None:
+        """A mean of products is not the product of means, so LoRA's factors stay multiplied in."""
+        self._load_merged(model, list(optimizers.optimizers_of(model).values()), are_hidden=True)
+
+    def _load_merged(self, model: Any, held: list[Any], are_hidden: bool) -> bool:
+        """Keras sets both of LoRA's factors to 0, where neither would ever get a gradient."""
+        firsts = [f for layer in keras_private.all_layers(model) for f in lora_factors(layer)[:1]]
+        values = [factor.numpy().copy() for factor in firsts]
+        walk.replay(self.contents, model, held, are_hidden)
+        for factor, value in zip(firsts, values, strict=True):
+            factor.assign(value)
+        return bool(firsts)

@@ -1,0 +1,170 @@
+"""Keras's own walk over a model's state, into and out of arrays in memory.
+
+Keras decides what a layer saves and under which path. So that this holds on every version, Keras
+is asked to save or load a holder of the model, whose turn comes first and diverts the rest from the
+file. Nothing of the model is changed for that.
+"""
+
+import json
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+
+from talweg._core import keras_private
+from talweg.backend import Variable, native
+from talweg.store.formats.contents import MEMBERS, Array, Contents, bytes_array
+from talweg.store.formats.keras_file import WEIGHTS_MEMBER
+
+_MODEL, _UNREACHED = "model", "unreached_optimizers"
+
+
+class _Holder(keras.layers.Layer):
+    """Keras goes through the attributes in alphabetical order, and visits each object once."""
+
+    def __init__(
+        self, model: Any, optimizers: Sequence[Any], are_hidden: bool, divert: Callable[..., None]
+    ) -> None:
+        super().__init__(name="holder")
+        self.built, self._divert = True, divert
+        held = {_MODEL: model, "hidden" if are_hidden else _UNREACHED: list(optimizers)}
+        self.__dict__.update(held)  # past Keras's tracking of attributes
+
+    def get_config(self) -> dict[str, Any]:
+        return {_MODEL: vars(self)[_MODEL]}
+
+    def save_own_variables(self, store: Any) -> None:
+        self._divert(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._divert(store)
+
+
+def _group_at(path: str) -> str | None:
+    """From a path beneath the holder to the group in the model's own file."""
+    first, _, rest = path.partition("/")
+    if first == _MODEL:
+        return f"{rest}/vars" if rest else "vars"
+    return f"{path}/vars" if first == _UNREACHED else None
+
+
+def borrowed(variable: Variable) -> Array:
+    """The value, in the variable's own memory if that is on the host."""
+    dtype = keras.backend.standardize_dtype(variable.dtype)
+    if dtype == "string" or 0 in variable.shape:
+        return np.asarray(keras.ops.convert_to_numpy(variable))
+    flat = native.host_bytes(native.read(variable))
+    return np.asarray(flat.view(dtype).reshape(tuple(variable.shape)))
+
+
+@dataclass
+class Recording:
+    """
+    Attributes:
+        keys: By a variable's `id`, the array that Keras was given it for.
+    """
+
+    arrays: dict[str, Array] = field(default_factory=dict)
+    layer_names: dict[str, str] = field(default_factory=dict)
+    keys: dict[int, str] = field(default_factory=dict)
+
+
+class _Writing(dict[str, Any]):
+    takes_variables = True
+
+    def __init__(self, recording: Recording, group: str | None) -> None:
+        self._recording, self._group = recording, group
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        if self._group is None:
+            return
+        key = f"{self._group}/{name}"
+        if isinstance(value, keras.Variable):
+            self._recording.arrays[key], self._recording.keys[id(value)] = borrowed(value), key
+        elif isinstance(value, np.ndarray):
+            self._recording.arrays[key] = value
+        else:
+            self._recording.arrays[key] = np.asarray(keras.ops.convert_to_numpy(value))
+
+
+def record(model: Any, optimizers: Sequence[Any], are_hidden: bool, as_archive: bool) -> Recording:
+    """What `model.save` or else `model.save_weights` would write. It borrows where it can."""
+    recording = Recording()
+
+    def group_for(path: str, metadata: Mapping[str, str] | None = None) -> _Writing:
+        if (group := _group_at(path)) and metadata:
+            recording.layer_names[group] = metadata["name"]
+        return _Writing(recording, group)
+
+    def divert(store: Any) -> None:
+        keras_private.divert_store(store, make=group_for)
+
+    holder = _Holder(model, optimizers, are_hidden, divert)
+    with tempfile.TemporaryDirectory() as scratch:
+        if as_archive:
+            keras.saving.save_model(holder, str(path := Path(scratch, "holder.keras")))
+            recording.arrays |= _members(path, is_compiled=not are_hidden)
+        else:
+            keras.saving.save_weights(holder, str(Path(scratch, "holder.weights.h5")))
+    return recording
+
+
+def _members(path: Path, is_compiled: bool) -> dict[str, Array]:
+    def without_compilation(entry: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entry.items() if key != "compile_config"}
+
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if name != WEIGHTS_MEMBER]
+        members = {n.replace(f"assets/{_MODEL}/", "assets/", 1): archive.read(n) for n in names}
+    hook = None if is_compiled else without_compilation
+    config = json.loads(members["config.json"], object_hook=hook)["config"][_MODEL]
+    members["config.json"] = json.dumps(config).encode()
+    return {MEMBERS + name: bytes_array(content) for name, content in members.items()}
+
+
+class _Reading(Mapping[str, Array]):
+    def __init__(self, arrays: Mapping[str, Array], keys: dict[str, str]) -> None:
+        self._arrays, self._keys = arrays, keys
+
+    def __getitem__(self, name: str) -> Array:
+        return self._arrays[self._keys[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def replay(contents: Contents, model: Any, optimizers: Sequence[Any], are_hidden: bool) -> None:
+    """As `model.load_weights` would, from a file with these contents."""
+    groups: dict[str | None, dict[str, str]] = {group: {} for group in contents.layer_names}
+    for key in contents.arrays:
+        path, separator, name = f"/{key}".rpartition("/vars/")
+        groups.setdefault((path + separator).strip("/"), {})[name] = key
+
+    def has_path(path: str) -> bool:
+        prefix = (_group_at(path) or "").removesuffix("vars")
+        return any(str(group).startswith(prefix) for group in groups)
+
+    def divert(store: Any) -> None:
+        keras_private.divert_store(
+            store,
+            get=lambda path: _Reading(contents.arrays, groups.get(_group_at(path), {})),
+            has_path=has_path,
+        )
+
+    with tempfile.TemporaryDirectory() as scratch:
+        h5py.File(empty := str(Path(scratch, "empty.weights.h5")), "w").close()
+        holder, skipped = _Holder(model, optimizers, are_hidden, divert), optimizers
+        keras.saving.load_weights(holder, empty, objects_to_skip=skipped if are_hidden else None)

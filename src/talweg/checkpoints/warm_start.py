@@ -1,0 +1,152 @@
+"""Loading what fits of a checkpoint into a model that has changed since."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg.backend import Variable
+from talweg.checkpoints import optimizers, walk
+from talweg.checkpoints.capturing import locate_weights, ready
+from talweg.checkpoints.loading import Checkpoint
+from talweg.checkpoints.moving import Move, Source, Vocabulary, assign, checked_vocabularies
+from talweg.checkpoints.warm_state import load_state
+from talweg.store.formats.contents import Array, Contents
+from talweg.wrappers.nesting import unwrapped
+
+
+@dataclass
+class WarmStart:
+    """What `ModelSaver.warm_start` did. Print it to see a table.
+
+    Attributes:
+        loaded: The paths of the weights that were loaded whole.
+        moved: For each table that was loaded by rows, how many rows came from the checkpoint.
+        left: For each weight that keeps its value, why.
+        unused: The checkpoint's layers of which nothing was loaded.
+        optimizers: For each of the model's optimizers, what became of its state.
+    """
+
+    loaded: list[str] = field(default_factory=list)
+    moved: dict[str, int] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+    optimizers: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                *(f"loaded  {path}" for path in self.loaded),
+                *(f"moved   {path}: {rows:,} rows" for path, rows in self.moved.items()),
+                *(f"left    {path}: {reason}" for path, reason in self.left.items()),
+                *(f"unused  the checkpoint's layer {name}" for name in self.unused),
+                *(f"state   {place}: {outcome}" for place, outcome in self.optimizers.items()),
+            ]
+        )
+
+
+def warm_start(
+    model: Any,
+    checkpoint: Checkpoint,
+    vocabularies: Mapping[str, tuple[Sequence[Any], Sequence[Any]]],
+) -> WarmStart:
+    ready(model, with_optimizer=checkpoint.has_optimizer)
+    contents, report = checkpoint.contents, WarmStart()
+    sources = _sources(model, contents, checked_vocabularies(model, vocabularies), report)
+    if not sources:
+        raise ValueError(f"Nothing in {checkpoint.candidate.path!r} fits the model:\n{report}")
+    for place, (key, move) in sources.items():
+        # The optimizer's copies follow, so that those of new rows start at their weights.
+        assign(model.weights[place], contents.arrays[key], move)
+    for name, optimizer in optimizers.optimizers_of(model).items():
+        report.optimizers[name] = load_state(model, name, optimizer, contents, sources)
+    return report
+
+
+def _sources(
+    model: Any, contents: Contents, vocabularies: dict[int, Vocabulary], report: WarmStart
+) -> dict[int, Source]:
+    """By the weights' places. Layers are compared as Keras files them."""
+    held = list(optimizers.optimizers_of(model).values())
+    recording = walk.record(model, held, are_hidden=True, as_archive=False)
+    keys, _ = locate_weights(model, recording)
+    groups = _matching_groups(recording, contents)
+    tables = {id(table) for optimizer in held for table in _tables_of(optimizer)}
+    sources = {}
+    for place, weight in enumerate(model.weights):
+        group, _, name = keys.get(id(weight), "").rpartition("/")
+        key = f"{groups.get(group)}/{name}"
+        if id(weight) not in keys:
+            report.left[weight.path] = "Keras does not file it as it is"
+        elif key not in contents.arrays:
+            report.left[weight.path] = "it is not in the checkpoint"
+        elif isinstance(move := _fit(weight, contents.arrays[key], vocabularies, tables), str):
+            report.left[weight.path] = move
+        else:
+            sources[place] = Source(key, move)
+            if move:
+                report.moved[weight.path] = len(move.old_places)
+            else:
+                report.loaded.append(weight.path)
+    used = {source.key.rpartition("/")[0] for source in sources.values()}
+    of_weights = _groups_with_weights(contents)
+    report.unused = [contents.layer_names[group] for group in of_weights if group not in used]
+    return sources
+
+
+def _tables_of(optimizer: Any) -> list[Variable]:
+    return [table for each in unwrapped(optimizer) for table in getattr(each, "tables", list)()]
+
+
+def _groups_with_weights(contents: Contents) -> list[str]:
+    not_layers = tuple(f"{p}/" for p in ("optimizer", *contents.details.get("optimizers", ())))
+    groups = dict.fromkeys(key.rpartition("/")[0] for key in contents.arrays)
+    return [g for g in groups if g in contents.layer_names and not g.startswith(not_layers)]
+
+
+def _matching_groups(recording: walk.Recording, contents: Contents) -> dict[str, str]:
+    """A name that the user gave decides if it is unique. Else the place in the model does."""
+    saved = {group: contents.layer_names[group] for group in _groups_with_weights(contents)}
+    own = dict.fromkeys(key.rpartition("/")[0] for key in recording.arrays)
+    ours = {group: name for group, name in recording.layer_names.items() if group in own}
+    counts = Counter([*saved.values(), *ours.values()])
+    by_name = {name: group for group, name in saved.items() if counts[name] == 2}
+    classes, matches = _class_names(keras.layers.Layer), {}
+
+    def is_automatic(name: str) -> bool:
+        """Such a name, as "dense_3", depends on what else the process has built."""
+        return re.sub(r"_\d+$", "", name).replace("_", "") in classes
+
+    for group, name in ours.items():
+        if not is_automatic(name) and name in by_name:
+            matches[group] = by_name[name]
+        elif group in saved and (
+            saved[group] == name or all(map(is_automatic, (saved[group], name)))
+        ):
+            matches[group] = group
+    return matches
+
+
+def _class_names(cls: type) -> set[str]:
+    return {cls.__name__.lower().replace("_", "")}.union(*map(_class_names, cls.__subclasses__()))
+
+
+def _fit(
+    weight: Variable, saved: Array, vocabularies: dict[int, Vocabulary], tables: set[int]
+) -> Move | str | None:
+    """How it is loaded: by rows, or whole; or why it is not."""
+    shape = tuple(weight.shape)
+    if (saved.dtype.kind in "iub") != (np.dtype(weight.dtype).kind in "iub"):
+        return f"the checkpoint has {saved.dtype}, and the model {weight.dtype}"
+    if id(weight) in vocabularies and (move := vocabularies[id(weight)].move(saved.shape, shape)):
+        return move
+    if saved.shape == shape:
+        return None
+    is_table = id(weight) in tables or weight.name == "embeddings"
+    if is_table and saved.shape[1:] == shape[1:] and saved.shape[:1] < shape[:1]:
+        return Move.of_growth(len(saved), shape[0])
+    return f"the checkpoint has shape {saved.shape}, and the model {shape}"

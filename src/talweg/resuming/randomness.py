@@ -1,0 +1,63 @@
+"""The process-wide random generators of Python, NumPy and torch."""
+
+import hashlib
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+_one_at_a_time = threading.RLock()
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def get_state() -> dict[str, Any]:
+    with _one_at_a_time:
+        version, words, spare = random.getstate()
+        generator = _torch_generator()
+        return {
+            "python": (version, np.array(words, "uint32"), spare),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": generator and generator.get_state().numpy(),
+        }
+
+
+def set_state(state: dict[str, Any]) -> None:
+    with _one_at_a_time:
+        version, words, spare = state["python"]
+        random.setstate((version, tuple(words.tolist()), spare))
+        np.random.set_state(state["numpy"])
+        if (generator := _torch_generator()) and state["torch"] is not None:
+            held = generator.get_state()
+            held.numpy()[:] = state["torch"]
+            generator.set_state(held)
+
+
+def seed_for(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """What is drawn within follows from the seed alone, and what is drawn outside is as before."""
+    with _one_at_a_time:
+        python, numpy = random.getstate(), np.random.get_state(legacy=False)
+        generator = _torch_generator()
+        torch = generator and generator.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        if generator:
+            generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            if generator:
+                generator.set_state(torch)

@@ -1,0 +1,118 @@
+"""What a chain of checkpoints holds, by hashes, and which of its links the next should rest on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from talweg.store.formats import hdf5
+from talweg.store.formats.contents import Array, Contents
+from talweg.store.formats.delta_file import IDS, ROWS, WHOLE, Chain, Delta, listing_of
+from talweg.store.formats.hashing import row_hashes
+
+MOST_DELTAS = 16
+MOST_BYTES = 0.75
+"""Of a chain's deltas together, as a share of the whole. This bounds the time of a restore."""
+
+_TOLERANCE = 1.1  # a delta may be this much larger than the smallest, to shorten its chain
+_ID_SIZE = 4
+
+
+class Link(NamedTuple):
+    """A file, what shows that it has been overwritten, and its bytes."""
+
+    file: str
+    stamp: object
+    size: int
+
+
+class Track(NamedTuple):
+    """One array as it was last saved. `changed_in` is the place of the link with each row."""
+
+    form: tuple[Any, ...]
+    hashes: Array
+    changed_in: Array
+
+
+def _form(array: Array) -> tuple[Any, ...]:
+    return array.shape, array.dtype
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """It takes 9 bytes for each row. Without links, the next save is a base."""
+
+    links: Sequence[Link]
+    tracks: dict[str, Track]
+
+    @classmethod
+    def of_chain(cls, chain: Chain, links: Sequence[Link]) -> Self:
+        tracks = {}
+        for key in chain.contents.essential_keys():
+            array = chain.contents.arrays[key]
+            hashes = row_hashes(array)
+            changed_in = np.zeros(len(hashes), "uint8")
+            for place, delta in enumerate(chain.deltas, start=1):
+                if WHOLE + key in delta:
+                    changed_in[:] = place
+                elif IDS + key in delta:
+                    changed_in[hdf5.get(delta, IDS + key)] = place
+            tracks[key] = Track(_form(array), hashes, changed_in)
+        return cls(links, tracks)
+
+    def plan(self, contents: Contents, usable: int) -> tuple[Self, Delta | None]:
+        """Compare, given how many of the first links are still there.
+
+        Returns:
+            The next baseline, but for its new link; and what to write, or None for a new base.
+        """
+        tracks = {key: self._compared(key, contents) for key in contents.hashes}
+        whole = sum(contents.arrays[key].nbytes for key in tracks)
+        costs = sum(self._costs(contents.arrays[key], track) for key, track in tracks.items())
+        kept = _links_to_keep(self.links[:usable], np.asarray(costs).tolist(), whole)
+        for track in tracks.values():
+            np.minimum(track.changed_in, kept, out=track.changed_in)
+        following = type(self)(self.links[:kept], tracks)
+        return following, _delta(contents, tracks, kept) if kept else None
+
+    def _compared(self, key: str, contents: Contents) -> Track:
+        form, hashes, old = _form(contents.arrays[key]), contents.hashes[key], self.tracks.get(key)
+        changed_in = np.full(len(hashes), len(self.links), "uint8")
+        if old is not None and old.form == form:
+            changed_in = np.maximum(old.changed_in, changed_in * (hashes != old.hashes))
+        return Track(form, hashes, changed_in)
+
+    def _costs(self, array: Array, track: Track) -> Array:
+        """For each link, the bytes that a delta on it needs for this array."""
+        counts = [np.count_nonzero(track.changed_in > place) for place in range(len(self.links))]
+        row_size = array.nbytes // len(track.hashes) + _ID_SIZE
+        return np.array([min(count * row_size, array.nbytes) for count in counts], "int64")
+
+
+def _links_to_keep(links: Sequence[Link], costs: list[int], whole: int) -> int:
+    """The choice whose extra bytes are the fewest for each small save that it makes room for."""
+    smallest, budget = max(min(costs, default=whole), 1), MOST_BYTES * whole
+
+    def price(cost: float, deltas: int, used: float) -> float:
+        room = min(MOST_DELTAS - deltas, (budget - used) // smallest)
+        return max(cost - _TOLERANCE * smallest, 0) / (room + 1) if room >= 0 else np.inf
+
+    prices = [price(whole, 0, 0)]
+    for kept in range(1, len(links) + 1):
+        used = sum(link.size for link in links[1:kept]) + costs[kept - 1]
+        prices.append(price(costs[kept - 1], kept, used))
+    return prices.index(min(prices))
+
+
+def _delta(contents: Contents, tracks: dict[str, Track], place: int) -> Delta:
+    """It shares no memory with the contents."""
+    datasets = {}
+    for key, track in tracks.items():
+        array, ids = contents.arrays[key], np.flatnonzero(track.changed_in == place)
+        if len(ids) and len(ids) * (array.nbytes // len(track.hashes) + _ID_SIZE) >= array.nbytes:
+            datasets[WHOLE + key] = array.copy()
+        elif len(ids):
+            datasets[ROWS + key] = np.take(array, ids, axis=0)
+            datasets[IDS + key] = ids.astype(np.min_scalar_type(len(array)))
+    return Delta(datasets, listing_of(contents), contents.manifest)

@@ -1,0 +1,93 @@
+"""A checkpoint as named arrays, whichever files hold them."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from talweg.store.formats.hashing import digest_of, row_hashes
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Manifest: TypeAlias = dict[str, Any]
+
+OWN = "talweg_state/vars/"
+"""Begins the keys of what talweg adds to a Keras file, where Keras does not look."""
+
+DETAILS = f"{OWN}details"
+MEMBERS = f"{OWN}members/"
+"""Begins the keys of what a `.keras` archive holds beside the weights."""
+
+METADATA = f"{MEMBERS}metadata.json"
+
+
+def bytes_array(content: bytes) -> Array:
+    return np.frombuffer(content, "uint8")
+
+
+def json_array(value: Any) -> Array:
+    return bytes_array(json.dumps(value).encode())
+
+
+@dataclass(frozen=True)
+class Contents:
+    """
+    Attributes:
+        arrays: By their paths in Keras's weights file.
+        layer_names: By the paths of that file's groups "vars".
+    """
+
+    arrays: Mapping[str, Array]
+    layer_names: dict[str, str]
+    manifest: Manifest
+
+    @cached_property
+    def details(self) -> dict[str, Any]:
+        """Empty for a file from talweg 0.1."""
+        return json.loads(self.arrays[DETAILS].tobytes()) if DETAILS in self.arrays else {}
+
+    def essential_keys(self) -> list[str]:
+        """Without the merged weights that follow from others."""
+        return [key for key in self.arrays if key not in self.details.get("merged", ())]
+
+    @cached_property
+    def hashes(self) -> dict[str, Array]:
+        return {key: row_hashes(self.arrays[key]) for key in self.essential_keys()}
+
+    def fingerprint(self) -> Any:
+        """Tells whether a model has changed since it was saved."""
+        digests = {key: digest_of(own) for key, own in self.hashes.items() if key != METADATA}
+        return digests, self.manifest
+
+    def detached(self) -> Self:
+        """With memory of its own, where it had borrowed that of variables."""
+        return replace(self, arrays={key: array.copy() for key, array in self.arrays.items()})
+
+
+class LazyArrays(Mapping[str, Array]):
+    """Reads each array when it is asked for, so that only one is in memory at a time."""
+
+    def __init__(self, keys: list[str], read: Callable[[str], Array]) -> None:
+        self._keys, self._read = dict.fromkeys(keys), read
+
+    def __getitem__(self, key: str) -> Array:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def merged_weight(arrays: Mapping[str, Array], recipe: Mapping[str, Any]) -> Array:
+    """A weight with its LoRA factors multiplied in, as Keras files it."""
+    weight, first, second = (arrays[key] for key in recipe["keys"])
+    return np.asarray(weight + recipe["scale"] * (first @ second), weight.dtype)

@@ -1,0 +1,73 @@
+"""A 64-bit hash of each row of an array, at close to the speed of memory.
+
+It is the sum of the row's 32-bit words, each times a random 64-bit key: Lemire and Kaser's
+multilinear family. A changed row keeps its hash with a chance of about 2^-63. The worst case, in
+which only signs change, is 2^-32.
+"""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+_SMALLEST_BY_ROWS = 4096
+_WIDEST_ROW = _BLOCK = 2**20  # bytes; a block stays in the cache between its two passes
+_MOST_THREADS = 8
+_BLOCKS_A_THREAD = 8
+
+
+def has_rows(array: Array) -> bool:
+    """If not, it counts as one row."""
+    if array.nbytes < _SMALLEST_BY_ROWS or array.dtype.hasobject or not array.ndim:
+        return False
+    return 1 < array.nbytes // len(array) <= _WIDEST_ROW
+
+
+def row_hashes(array: Array) -> Array:
+    if array.dtype.hasobject:
+        return _one_hash(repr(array.tolist()).encode())
+    flat = np.ascontiguousarray(array).reshape(-1).view("uint8")
+    if not has_rows(array):
+        return _one_hash(flat.data)
+    rows, hashes = flat.reshape(len(array), -1), np.empty(len(array), "uint64")
+    threads = min(os.cpu_count() or 1, _MOST_THREADS, array.nbytes // (_BLOCKS_A_THREAD * _BLOCK))
+    if threads < 2:
+        _hash_rows(rows, hashes)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(_hash_rows, *(np.array_split(x, threads) for x in (rows, hashes))))
+    return hashes
+
+
+def digest_of(hashes: Array) -> str:
+    return hashlib.sha256(hashes.data).hexdigest()[:32]
+
+
+def _one_hash(content: Any) -> Array:
+    return np.frombuffer(hashlib.sha256(content).digest()[:8], "uint64")
+
+
+@lru_cache(16)
+def _keys(count: int) -> Array:
+    """The same in every process. They are odd, so a change to a single word always shows."""
+    random = np.frombuffer(hashlib.shake_128(b"talweg").digest(8 * count), "<u8")
+    return np.asarray(random | np.uint64(1))
+
+
+def _hash_rows(rows: Array, hashes: Array) -> None:
+    width = rows.shape[1]
+    word_size = next(size for size in (8, 4, 2, 1) if width % size == 0)
+    words, count, step = rows.view(f"<u{word_size}"), width // word_size, _BLOCK // width
+    keys = _keys(2 * count)
+    upper = np.empty((min(step, len(rows)), count), "uint64")
+    for start in range(0, len(rows), step):
+        block, sums = words[start : start + step], hashes[start : start + step]
+        np.einsum("ij,j->i", block, keys[:count], out=sums)
+        if word_size == 8:  # quicker than widening each half, and the same family
+            np.right_shift(block, np.uint64(32), out=upper[: len(block)])
+            sums += np.einsum("ij,j->i", upper[: len(block)], keys[count:])

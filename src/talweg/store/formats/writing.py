@@ -1,0 +1,94 @@
+"""From a checkpoint's contents to the folder: as a whole file, or as a delta."""
+
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
+from functools import partial
+
+from talweg.store.folder import Folder
+from talweg.store.formats import keras_file
+from talweg.store.formats.baseline import Baseline, Link
+from talweg.store.formats.contents import Contents
+from talweg.store.formats.delta_file import Chain
+from talweg.store.names import delta_suffix
+from talweg.store.ranking import Candidate
+from talweg.store.reading import View, file_of
+
+Write = Callable[[int, Collection[str], float | None], Candidate | None]
+"""Offers a file at a step, for some roles, with a score."""
+
+_NO_BASELINE = Baseline((), {})
+
+
+class WholeFiles:
+    def __init__(self, folder: Folder, suffix: str) -> None:
+        self._folder, self._suffix = folder, suffix
+
+    def prepare(self, contents: Contents, name: str, detach: bool) -> Write:
+        """With `detach`, what is returned may be called in any thread while training goes on."""
+        write = partial(keras_file.write, contents.detached() if detach else contents)
+        return lambda step, roles, score: self._folder.offer(
+            name, step, score, roles, self._suffix, write
+        )
+
+
+class Deltas(WholeFiles):
+    """Checkpoints with and without the optimizer make separate chains."""
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder, ".weights.h5")
+        self._baselines: dict[tuple[str, bool], Baseline] = {}
+
+    def prepare(self, contents: Contents, name: str, detach: bool) -> Write:
+        series = name, contents.manifest["optimizer"] is not None
+        with self._folder.reading() as view:
+            baseline = self._baselines.pop(series, None) or self._found(view, *series)
+            usable = self._usable_links(view, baseline)
+        following, delta = baseline.plan(contents, usable)
+        write_base = None if delta else super().prepare(contents, name, detach)
+
+        def write(step: int, roles: Collection[str], score: float | None) -> Candidate | None:
+            if delta:
+                suffix = delta_suffix(following.links[-1].file)
+                saved = self._folder.offer(name, step, score, roles, suffix, delta.write)
+            else:
+                saved = write_base and write_base(step, roles, score)
+            with suppress(OSError):  # without a baseline, the next save finds one in the folder
+                if saved is not None:
+                    links = [*following.links, self._link(file_of(saved))]
+                    self._baselines[series] = Baseline(links, following.tracks)
+            return saved
+
+        return write
+
+    def forget(self) -> None:
+        self._baselines.clear()
+
+    def learn(self, name: str, chain: Chain, files: list[str]) -> None:
+        """Build on a chain that has just been found sound."""
+        series = name, chain.contents.manifest["optimizer"] is not None
+        self._baselines[series] = Baseline.of_chain(chain, list(map(self._link, files)))
+
+    def _link(self, file: str) -> Link:
+        return Link(file, self._folder.place.stamp(file), self._folder.place.size(file))
+
+    def _usable_links(self, view: View, baseline: Baseline) -> int:
+        for count, link in enumerate(baseline.links):
+            with suppress(FileNotFoundError):
+                if link.file in view.index.files and view.place.stamp(link.file) == link.stamp:
+                    continue
+            return count
+        return len(baseline.links)
+
+    def _found(self, view: View, name: str, has_optimizer: bool) -> Baseline:
+        """Of a checkpoint that an earlier process has left. Any will do, as content is compared."""
+        roles = ("latest", "kept", "best") if has_optimizer else ("best", "latest", "kept")
+        candidate = next((c for role in roles for c in view.candidates(name, role)), None)
+        if candidate is None or view.damage(candidate):
+            return _NO_BASELINE
+        try:
+            with closing(Chain(view.fetch(candidate), view.may_be_adopted(candidate))) as chain:
+                if (chain.contents.manifest["optimizer"] is not None) != has_optimizer:
+                    return _NO_BASELINE
+                return Baseline.of_chain(chain, list(map(self._link, view.chain(candidate))))
+        except ValueError:
+            return _NO_BASELINE
