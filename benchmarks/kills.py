@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import multiprocessing
 import os
 import random
@@ -20,7 +21,14 @@ def new_model():
 
 
 def open_store(folder):
-    return talweg.checkpoints.ModelSaver(folder, keep_best=2, keep_latest=1)
+    is_incremental = Path(folder).name == "incremental"
+    return talweg.checkpoints.ModelSaver(folder, 2, 1, incremental=is_incremental)
+
+
+def weights_at(step):
+    """Each step writes its number into ten rows, so a checkpoint shows whether it is whole."""
+    rows = step - (step - np.arange(300) // 10) % 30
+    return np.repeat(rows[:, None], 300, axis=1)
 
 
 def score_at(step):
@@ -28,10 +36,9 @@ def score_at(step):
 
 
 def save_forever(folder, confirmations):
-    """Every weight is the step, so a checkpoint shows whether it is whole."""
     saver, model = open_store(folder), new_model()
     for step in range(saver.resume(model) + 1, sys.maxsize):
-        model.set_weights([np.full((300, 300), step)])
+        model.set_weights([weights_at(step)])
         saver.save_best(model, score_at(step), step)
         saver.save_latest(model, step)
         confirmations.send(step)
@@ -42,7 +49,7 @@ def losses_in(folder, confirmed):
     listed = saver.best() + saver.latest()
     for candidate in listed:
         saver.restore(model, candidate)
-        if np.any(model.get_weights()[0] != candidate.step):
+        if np.any(model.get_weights()[0] != weights_at(candidate.step)):
             losses.append(f"{candidate} holds other weights")
     if saver.resume(model) < confirmed:
         losses.append(f"step {confirmed} is gone")
@@ -50,8 +57,15 @@ def losses_in(folder, confirmed):
     held = [candidate.score for candidate in saver.best()]
     if len(held) < len(due) or any(h > d for h, d in zip(held, due, strict=False)):
         losses.append(f"the best scores are {held}, not {due}")
-    ours = {Path(c.path).name for c in listed} | {"talweg-index.json", ".talweg-lock"}
-    return losses + [f"{name} is left over" for name in set(os.listdir(folder)) - ours]
+    return losses
+
+
+def leftovers_in(folder):
+    """A save clears what the killed ones have left."""
+    open_store(folder).save_latest(new_model(), 10**8)
+    listed = json.loads(Path(folder, "talweg-index.json").read_text())["files"]
+    strangers = set(os.listdir(folder)) - {*listed, "talweg-index.json", ".talweg-lock"}
+    return [f"{name} is left over" for name in strangers]
 
 
 def kill_repeatedly(folder, kills):
@@ -72,14 +86,16 @@ def kill_repeatedly(folder, kills):
             while True:
                 confirmed = receiver.recv()
         losses += losses_in(folder, confirmed)
-    return confirmed, losses
+    return confirmed, losses + leftovers_in(folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--incremental", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        saves, problems = kill_repeatedly(directory, arguments.kills)
+        folder = Path(directory, "incremental" if arguments.incremental else "whole")
+        saves, problems = kill_repeatedly(folder, arguments.kills)
     print(f"{arguments.kills} kills, {saves} confirmed saves, {len(problems)} losses", *problems)
     sys.exit(bool(problems))

@@ -4,7 +4,7 @@ Each is named in `tests/core/test_private_hooks.py`, which fails if a Keras rele
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from talweg.backend import Tensor, Variable
@@ -125,7 +125,14 @@ def divert_store(store: Any, **methods: Callable[..., Any]) -> None:
 
 def build_from_batch(model: Any, batch: Any) -> None:
     """Create the variables of the model, its loss and its metrics, without a step."""
-    model._symbolic_build(data_batch=batch)
+    strategy = getattr(model, "distribute_strategy", None)
+    with strategy.scope() if strategy else nullcontext():
+        model._symbolic_build(data_batch=batch)
+
+
+def build_as_fit_would(model: Any, batch: Any) -> None:
+    """Then `fit` does not peek at its data. On TensorFlow it builds only under a strategy."""
+    getattr(model, "_maybe_symbolic_build", model._symbolic_build)(data_batch=batch)
 
 
 def is_detached(optimizer: Any) -> bool:

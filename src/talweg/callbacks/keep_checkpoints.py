@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from talweg._core import checks
+from talweg._core import checks, keras_private
 from talweg.backend import native
 from talweg.callbacks.direction import mode_of
 from talweg.callbacks.preemption import Ending, Preemption, running_fit
@@ -37,6 +37,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         background: Whether to write in a thread, while training goes on.
         incremental: Whether to write only the rows and tensors that have changed.
         best_weights_only: Whether the best are kept without the optimizer's state.
+        save_format: "keras", or "weights" for a model that has no config.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         background: bool = False,
         incremental: bool = False,
         best_weights_only: bool = False,
+        save_format: str = "keras",
     ) -> None:
         super().__init__()
         if not isinstance(monitor, str):
@@ -64,7 +66,9 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._period = None if save_freq == "epoch" else checks.integer("save_freq", save_freq, 1)
         self.background = checks.flag("background", background)
         self.best_weights_only = checks.flag("best_weights_only", best_weights_only)
-        self.saver = ModelSaver(dir, keep_best, keep_latest, mode=mode, incremental=incremental)
+        self.saver = ModelSaver(
+            dir, keep_best, keep_latest, save_format, mode=mode, incremental=incremental
+        )
         self._ranks, self._keeps_latest = keep_best > 0, keep_latest > 0
         self._preemption = Preemption()
         self._write_in_progress: Future[Any] | None = None
@@ -153,6 +157,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
             else:
                 self._batches, epoch = 0, fit_arguments.get("initial_epoch", 0)
                 x = feed.start(epoch, 0)
+            # A `PyDataset`'s workers would keep what they read for Keras's peek, to serve again.
+            keras_private.build_as_fit_would(model, feed.sample())
             self._run, self._ending = run, (ending := Ending())
             cleanup.callback(self._end_run, ending)
             fit_arguments["initial_epoch"] = epochs if run.has_stopped else epoch

@@ -62,7 +62,7 @@ class RowConstraints(Watcher):
         """A resumed run must not make the pass again, as it moves every row by a rounding error."""
         if not all(map(keras_private.holds_value, (*tables, self._optimizer._call_counter()))):
             return  # JAX's `fit` has the state
-        now = int(self._optimizer._update_count())
+        now = int(keras.ops.convert_to_numpy(self._optimizer._update_count()))
         if now != self._due and not all(map(_is_met, tables)):
             self._due = now
             self._settings.change(_DUE, float(now))

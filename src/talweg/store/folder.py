@@ -117,17 +117,20 @@ class Folder:
         self._expected = [text.encode()]
         return text.encode()
 
-    def _sweep(self, index: Index, only: str = "") -> None:
-        """Delete what is evicted, and what unfinished saves left; or `only` that of one token."""
+    def _sweep(self, index: Index) -> None:
+        """Delete what is evicted, and what unfinished saves have left."""
         names = self.place.names()
-        for evicted in () if only else set(index.evicted).intersection(names):
+        for evicted in set(index.evicted).intersection(names):
             self.place.remove(evicted)
-        for mark in (name for name in names if name.startswith(UNFINISHED + only)):
-            # The mark outlives the commit, and so shows that an unlisted file is ours.
-            for name in set(names) - set(index.files):
-                if part_of(name, "token") == mark.removeprefix(UNFINISHED):
-                    self.place.remove(name)
-            self.place.remove(mark)
+        for mark in (name for name in names if name.startswith(UNFINISHED)):
+            self._clear(mark.removeprefix(UNFINISHED), index, names)
+
+    def _clear(self, token: str, index: Index, names: list[str]) -> None:
+        """A save's mark outlives its commit, and so shows that an unlisted file is ours."""
+        for name in set(names) - set(index.files):
+            if part_of(name, "token") == token:
+                self.place.remove(name)
+        self.place.remove(UNFINISHED + token)
 
     def _lists(self, index: Index, name: str) -> Lists:
         if not isinstance(name, str) or not NAME.fullmatch(name):
@@ -189,7 +192,7 @@ class Folder:
                 self._commit_or_restore(after, before)
             except BaseException:
                 with suppress(OSError, ValueError):
-                    self._sweep(self._parsed(self._index_text())[0], only=token)
+                    self._clear(token, self._parsed(self._index_text())[0], self.place.names())
                 raise
             try:
                 self._sweep(after)

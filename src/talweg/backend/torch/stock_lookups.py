@@ -33,12 +33,16 @@ def divert_lookups(loss: Tensor, tables: Mapping[int, Tensor], own: type) -> dic
         For the tables whose gradient will be dense, why. It is complete after the backward pass.
     """
     reasons: dict[int, str] = {}
-    for node, accumulator in _uses(loss, tables):
+    uses = list(_uses(loss, tables))
+    with_own = {id(accumulator.variable) for node, accumulator in uses if isinstance(node, own)}
+    for node, accumulator in uses:
         table = accumulator.variable
         if isinstance(node, own):
             continue
         if (ids := _looked_up_ids(node)) is None:
-            reasons[id(table)] = _OTHER_USES.get(node.name(), OTHER_USE)
+            is_in_our_layer = id(table) in with_own  # whose lookups the compiler does not hide
+            named = None if is_in_our_layer else _OTHER_USES.get(node.name())
+            reasons[id(table)] = named or OTHER_USE
         elif _has_other_hooks(table):
             reasons[id(table)] = _IS_HOOKED
         else:

@@ -97,7 +97,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def start_state(self) -> None:
         super().start_state()
         if not native.was_restored([entry.average for entry in self._averages]):
-            self._updates_at_start = int(self._update_count())
+            self._updates_at_start = int(keras.ops.convert_to_numpy(self._update_count()))
             if not self.starts_at_zero:
                 for entry in self._averages:
                     overwrite(entry.average, entry.read_weight())
@@ -116,7 +116,10 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def _follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
         """An average keeps its history, of the weights as they were until now."""
         entry = self._averages[self._position(weight)]
-        has_history = int(self._update_count()) not in (0, self._updates_at_start)
+        has_history = int(keras.ops.convert_to_numpy(self._update_count())) not in (
+            0,
+            self._updates_at_start,
+        )
         with native.constants_in(entry.dtype):
             if self.swapped or not (has_history or self.starts_at_zero):
                 self._restart_at(entry, value)
