@@ -5,7 +5,7 @@ JOBS ?= 3
 BIN := .venv/bin
 BACKENDS := tensorflow jax torch
 STACKS := $(shell sed -n 's/^\[\(.*\)\]$$/\1/p' requirements/stacks.toml)
-EXTRAS := tensorflow dev examples torch jax plot fast
+EXTRAS := tensorflow dev examples torch jax plot fast remote
 PINNED := requirements/keras.txt $(BACKENDS:%=requirements/%.txt)
 TOGETHER := $(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
 
@@ -77,9 +77,10 @@ check-memory: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m pip install -q --no-deps -r requirements/fbgemm.txt
 	test $(DEVICE) != cpu || $(BIN)/python benchmarks/floor.py
-	for run in tables.py "tables.py --variants" dense.py checkpoints.py missing.py; do \
+	for run in tables.py "tables.py --variants" dense.py checkpoints.py deltas.py missing.py; do \
 		$(BIN)/python benchmarks/$$run --device $(DEVICE) || exit; done
 	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/kills.py --incremental
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

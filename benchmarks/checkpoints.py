@@ -1,5 +1,6 @@
 """The time of a checkpoint against a plain `model.save` plus fsync, and over a long run."""
 
+import hashlib
 import os
 import statistics
 import tempfile
@@ -18,11 +19,14 @@ def model_of(megabytes):
 
 
 def save_in_turns(kind, folder):
+    import keras
+
     import talweg
 
     model, saver = model_of(500), talweg.checkpoints.ModelSaver(folder / "saver")
     keeper = talweg.callbacks.KeepCheckpoints(folder / "keeper", keep_best=0, background=True)
     keeper.set_model(model)
+    saved = saver.save_latest(model, 0)
     for step in range(10**6):
         keeper.on_train_begin()
         with turn(1, then=keeper.on_train_end):
@@ -30,6 +34,13 @@ def save_in_turns(kind, folder):
                 model.save(folder / "model.keras")
                 with open(folder / "model.keras", "rb+") as file:
                     os.fsync(file.fileno())
+            elif kind == "load_model":
+                keras.saving.load_model(saved.path)
+            elif kind == "checksum":
+                with open(saved.path, "rb") as file:
+                    hashlib.file_digest(file, "sha256")
+            elif kind == "resume":
+                saver.resume(model)
             elif kind == "saver":
                 saver.save_latest(model, step)
             else:
@@ -74,11 +85,13 @@ def main():
             return Contender(__file__, backend, kind=kind, folder=tempfile.mkdtemp(dir=root))
 
         for backend in arguments.backends:
-            kinds = ("plain", "saver", "background")
+            kinds = ("plain", "saver", "background", "load_model", "checksum", "resume")
             ms = race({kind: enter(backend, kind) for kind in kinds}, arguments.rounds)
             print(f"\n{backend}, 500 MB: model.save and fsync take {ms['plain']:.0f} ms")
             verdict("ModelSaver / plain", ms["saver"] / ms["plain"], 1.25)
             verdict("stall of a background save / plain", ms["background"] / ms["plain"], 0.33)
+            loading = (ms["resume"] - ms["checksum"]) / ms["load_model"]
+            verdict("resume, less its checksum / load_model", loading, 1.5)
         ratio = race({"growth": enter(arguments.backends[0], "growth")}, rounds=0)["growth"]
         print(f"\nA save after 10,000 others takes {ratio:.2f} times one in a new store.")
 

@@ -63,21 +63,14 @@ def main():
     print(f"MovieLens on {keras.backend.backend()}: two tables of {ROWS:,} x {WIDTH}")
 
     model = rating_model(mean, talweg.layers.SparseEmbedding, talweg.optimizers.LazyAdam(1e-3))
-    keeper = talweg.callbacks.KeepCheckpoints(arguments.checkpoints, "val_rmse", keep_best=1)
-    start = keeper.resume(model)
-    if start:
-        print(f"Going on after epoch {start}; delete {arguments.checkpoints} to start afresh.")
-    if start < arguments.epochs:
-        model.fit(
-            *training,
-            BATCH_SIZE,
-            arguments.epochs,
-            initial_epoch=start,
-            validation_data=held_out,
-            callbacks=[keeper],
-        )
-    if keeper.preempted:
-        sys.exit("Stopped and saved. Run it again to go on.")
+    keeper = talweg.callbacks.KeepCheckpoints(
+        arguments.checkpoints, "val_rmse", keep_best=1, incremental=True
+    )
+    if keeper.saver.latest():
+        print(f"Going on with the run in {arguments.checkpoints}; delete that to start afresh.")
+    keeper.fit(
+        model, *training, batch_size=BATCH_SIZE, epochs=arguments.epochs, validation_data=held_out
+    )
     rmse = model.evaluate(*held_out, BATCH_SIZE, verbose=0, return_dict=True)["rmse"]
     baseline = np.sqrt(np.mean((held_out[1] - mean) ** 2))
     print(f"\nHeld-out RMSE: {rmse:.3f} (the global mean gives {baseline:.3f})")
@@ -95,4 +88,4 @@ if __name__ == "__main__":
     try:
         main()
     except KeyboardInterrupt:
-        sys.exit("\nInterrupted. Run it again to go on from the last finished epoch.")
+        sys.exit("\nStopped. Run it again to go on at the next batch.")

@@ -19,6 +19,14 @@ from talweg.optimizers import SGD, EpochAdam, LazyAdam
 X, Y = data(22)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell starts its background jobs with that signal ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 class Stop(callbacks.Callback):
     """Presses Ctrl-C during the batch with this number, counted from the process's start."""
 
@@ -209,6 +217,7 @@ def test_without_shuffling_it_is_keras_s_own_fit(tmp_path):
     assert_identical(ours.weights, theirs.weights)
 
 
+@pytest.mark.once
 @pytest.mark.full
 def test_real_signals_end_the_process_and_a_kill_loses_nothing(tmp_path):
     program = """

@@ -41,7 +41,7 @@ def test_a_delta_is_small_and_restores_and_exports_bit_for_bit(kind, tmp_path, c
     assert_identical(state_of(other), state_of(model))
     assert main(["checkpoints", str(tmp_path), "--export", str(tmp_path / "plain.keras")]) == 0
     assert_identical(state_of(keras.saving.load_model(tmp_path / "plain.keras")), state_of(model))
-    assert Path(saved.path).stat().st_size < (tmp_path / "plain.keras").stat().st_size / 10
+    assert Path(saved.path).stat().st_size < (tmp_path / "plain.keras").stat().st_size / 15
     capsys.readouterr()
     assert main(["checkpoints", str(tmp_path), "--json", "--verify"]) == 0
     [row] = json.loads(capsys.readouterr().out)["names"]["model"]["latest"]

@@ -158,6 +158,8 @@ def test_a_file_has_all_that_keras_s_own_has(suffix, tmp_path):
     inner = keras.Sequential([keras.Input((3,)), shared, keras.layers.BatchNormalization()])
     inputs = keras.Input((3,))
     outputs = inner(shared(inputs))
+    for dtype in ("bfloat16", "float32"):  # arrays this large are streamed into an archive
+        outputs = keras.layers.Dense(3)(keras.layers.Dense(50_000, dtype=dtype)(outputs))
     if BACKEND == "tensorflow":  # a vocabulary that was learnt is an asset
         lookup = keras.layers.IntegerLookup()
         lookup.adapt([5, 7])

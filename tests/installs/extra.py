@@ -32,6 +32,12 @@ TAKES_A_KERNEL = f"""
 {EXAMPLE}
 assert model.optimizer.table_paths()[0].path == "kernel", model.optimizer.table_paths()
 """
+SAVES_TO_A_URL = f"""
+{EXAMPLE}
+saver = talweg.checkpoints.ModelSaver("memory://bucket/run", incremental=True)
+saver.save_latest(model, 8)
+assert saver.resume(model) == 8
+"""
 IMPORTS_EXAMPLES = """
 import runpy, sys
 for example in sys.argv[1:]:
@@ -52,7 +58,8 @@ def use(extra, python, wheel, scratch):
         run_as_a_user("-m", "talweg", "--version")
         install(python, f"{wheel}[jax]")  # nothing more runs without a back end
         programs = {"plot": [PLOTS], "examples": [IMPORTS_EXAMPLES, *ROOT.glob("examples/*.py")]}
-        run_as_a_user("-c", *(programs | {"fast": [TAKES_A_KERNEL]})[extra])
+        programs |= {"fast": [TAKES_A_KERNEL], "remote": [SAVES_TO_A_URL]}
+        run_as_a_user("-c", *programs[extra])
     if extra == "jax" and (ROOT / ".git").exists():  # a file that was never committed shows here
         install(python, "--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}")
         run_as_a_user("-c", EXAMPLE)

@@ -21,6 +21,8 @@ def optimizers_of(model: Any) -> dict[str, Any]:
     found = {id(main): ("optimizer", main)} if (main := optimizer_of(model)) is not None else {}
     for number, layer in enumerate(keras_private.all_layers(model)):
         for name, value in sorted(vars(layer).items()):
+            if name.startswith("_self_"):  # TensorFlow's own record of the attributes
+                continue
             for place, optimizer in _within(value, f"{number}/{name}" if number else name, depth=3):
                 found.setdefault(id(optimizer), (place, optimizer))
     return dict(found.values())

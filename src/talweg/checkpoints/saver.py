@@ -219,9 +219,7 @@ class ModelSaver:
         with self._folder.reading(to_go_on=True) as view:
             found = opening.newest(view, name, self._report)
             if isinstance(self._files, Deltas):
-                self._files.forget()
-                if found and not view.place.has_lock:  # now, while the files are at hand
-                    self._files.learn(name, found[1], view.chain(found[0]))
+                self._files.go_on_from(view, name, found)
         if found is None:
             yield None
             return

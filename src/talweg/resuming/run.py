@@ -35,7 +35,7 @@ class Run(keras.callbacks.CallbackList):
         )
         self._others, self.feed, self._trained = others, feed, model
         self.epoch = self.batch = 0
-        self.has_stopped = False
+        self.has_stopped = self._is_leaving_epoch = False
         self._last_logs: Any = None
         self._restore: Callable[[], None] | None = None
         self._skipped = 0
@@ -120,8 +120,21 @@ class Run(keras.callbacks.CallbackList):
         if self.feed.has_more(self.batch):
             self.batch = self._skipped + batch + 1
             super().on_train_batch_end(self._skipped + batch, logs)
+        # On torch, Keras fails if it goes on after an execution that had too few batches.
+        was_short = keras.backend.backend() == "torch" and not self.feed.has_more(self.batch - 1)
+        if was_short and not self._trained.stop_training:
+            self._trained.stop_training = self._is_leaving_epoch = True
+
+    def _go_on_after_leaving(self) -> None:
+        if self._is_leaving_epoch:
+            self._trained.stop_training = self._is_leaving_epoch = False
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._go_on_after_leaving()
+        super().on_test_begin(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._go_on_after_leaving()
         self.batch = 0
         super().on_epoch_end(epoch, logs)
 

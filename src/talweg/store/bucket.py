@@ -87,7 +87,7 @@ class Bucket:
         assert self._scratch is not None
         local = self._scratch / name
         if not local.exists():
-            partial = self._scratch / "download"
+            partial = self._scratch / f"{name}.part"
             _retried(self._system.get_file, self._at(name), str(partial))
             partial.replace(local)
         return local

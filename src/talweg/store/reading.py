@@ -1,6 +1,7 @@
 """Reading a checkpoint folder, whatever its index and its files disagree on. It writes nothing."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -97,9 +98,10 @@ class View:
         chain = self.chain(candidate)
         if is_delta(chain[0]):
             return f"the file that {chain[0]!r} rests on is gone"
+        unchecked = [link for link in chain if link not in self._damage]
+        with ThreadPoolExecutor(2) as pool:  # the deltas beside the base
+            self._damage |= zip(unchecked, pool.map(self._damage_of, unchecked), strict=True)
         for link in reversed(chain):
-            if link not in self._damage:
-                self._damage[link] = self._damage_of(link)
             if damage := self._damage[link]:
                 return damage if link == file else f"it rests on {link!r}, and {damage}"
         return None

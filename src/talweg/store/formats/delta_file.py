@@ -39,9 +39,18 @@ class Delta:
         datasets = self.datasets | {"listing": json_array(self.listing)}
         with h5py.File(path, "w") as file:
             for key, array in datasets.items():
-                hdf5.put(file, key, array)
+                if _is_one_number(array):
+                    file.create_dataset(key, array.shape, array.dtype, fillvalue=array[0])
+                else:
+                    hdf5.put(file, key, array)
             hdf5.put_digests(file, ((key, row_hashes(array)) for key, array in datasets.items()))
             file.attrs["talweg"] = hdf5.encoded(self.manifest).decode()
+
+
+def _is_one_number(array: Array) -> bool:
+    """As the row clocks of a lazy average are after each swap. HDF5 stores that in no space."""
+    is_plain = array.ndim == 1 and array.dtype.kind in "if" and len(array) > 1
+    return is_plain and array[0] != 0 and bool((array == array[0]).all())
 
 
 def listing_of(contents: Contents) -> dict[str, Any]:

@@ -24,7 +24,19 @@ def decoded(text: bytes | str) -> Manifest:
 
 
 def put(file: Any, key: str, array: Array) -> None:
-    dataset = file.create_dataset(key, data=array)
+    _note_dtype(file.create_dataset(key, data=array), array)
+
+
+def reserve(file: Any, key: str, array: Array) -> int:
+    """Make room for an array, and return where in the file its bytes belong."""
+    dataset = file.create_dataset(key, array.shape, array.dtype)
+    _note_dtype(dataset, array)
+    first = (slice(1),) * array.ndim
+    dataset[first] = array[first]  # the first write allocates all of it
+    return int(dataset.id.get_offset())
+
+
+def _note_dtype(dataset: Any, array: Array) -> None:
     if array.dtype == ml_dtypes.bfloat16:
         dataset.attrs["dtype"] = "bfloat16"
 

@@ -1,19 +1,22 @@
 """`.keras` and `.weights.h5` files, written and read without a model."""
 
 import io
+import shutil
 import struct
 import tempfile
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
+import numpy as np
 
 from talweg.store.formats import hdf5
 from talweg.store.formats.contents import MEMBERS, Array, Contents, LazyArrays, bytes_array
 
 WEIGHTS_MEMBER = "model.weights.h5"
+_SMALLEST_GAP = 2**18  # bytes
 _LONGEST_COMMENT = 2**16 - 1
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member; it ends with two further lengths
 
@@ -22,7 +25,9 @@ def write(contents: Contents, path: Path) -> None:
     manifest = hdf5.encoded(contents.manifest)
     if path.suffix != ".keras":
         with h5py.File(path, "w") as file:
-            _write_arrays(file, contents, list(contents.arrays))
+            _name_layers(file, contents)
+            for key, array in contents.arrays.items():
+                hdf5.put(file, key, array)
             hdf5.put_digests(file, contents.hashes.items())
             file.attrs["talweg"] = manifest.decode()
         return
@@ -32,24 +37,39 @@ def write(contents: Contents, path: Path) -> None:
             'checkpoint. Use `save_format="weights"`.'
         )
     members = [key for key in contents.arrays if key.startswith(MEMBERS)]
-    with (
-        tempfile.TemporaryDirectory(dir=path.parent) as scratch,
-        zipfile.ZipFile(path, "w") as archive,
-    ):
+    with zipfile.ZipFile(path, "w") as archive:
         for key in members:
             archive.writestr(key.removeprefix(MEMBERS), contents.arrays[key].tobytes())
-        with h5py.File(weights := Path(scratch, WEIGHTS_MEMBER), "w") as file:
-            _write_arrays(file, contents, [key for key in contents.arrays if key not in members])
-        archive.write(weights, WEIGHTS_MEMBER)
+        with archive.open(WEIGHTS_MEMBER, "w", force_zip64=True) as member:
+            _stream(contents, [key for key in contents.arrays if key not in members], member)
         # Not as a member: Keras would take that for an asset, and unpack the whole file to load it.
         archive.comment = manifest
 
 
-def _write_arrays(file: Any, contents: Contents, keys: list[str]) -> None:
+def _name_layers(file: Any, contents: Contents) -> None:
     for group, name in contents.layer_names.items():
         file.create_group(group).attrs["name"] = name
-    for key in keys:
-        hdf5.put(file, key, contents.arrays[key])
+
+
+def _stream(contents: Contents, keys: list[str], target: IO[bytes]) -> None:
+    """HDF5 needs to seek, and a member cannot. So it is laid out first, with gaps for the bulk."""
+    with tempfile.TemporaryFile() as layout:
+        with h5py.File(layout, "w") as file:
+            _name_layers(file, contents)
+            gaps = {}
+            for key in keys:
+                array = contents.arrays[key]
+                if array.nbytes < _SMALLEST_GAP or array.dtype.hasobject:
+                    hdf5.put(file, key, array)
+                else:
+                    gaps[hdf5.reserve(file, key, array)] = key
+        layout.seek(0)
+        for offset, key in sorted(gaps.items()):
+            target.write(layout.read(offset - layout.tell()))
+            bulk = np.ascontiguousarray(contents.arrays[key]).reshape(-1).view("uint8")
+            target.write(bulk.data)
+            layout.seek(offset + len(bulk))
+        shutil.copyfileobj(layout, target)
 
 
 def read(path: Path, open_files: ExitStack, thoroughly: bool = False) -> Contents:

@@ -60,13 +60,17 @@ class Deltas(WholeFiles):
 
         return write
 
-    def forget(self) -> None:
-        self._baselines.clear()
-
-    def learn(self, name: str, chain: Chain, files: list[str]) -> None:
-        """Build on a chain that has just been found sound."""
-        series = name, chain.contents.manifest["optimizer"] is not None
-        self._baselines[series] = Baseline.of_chain(chain, list(map(self._link, files)))
+    def go_on_from(self, view: View, name: str, found: tuple[Candidate, Chain] | None) -> None:
+        """After a resume, which may have passed over damage that no stamp shows."""
+        files = view.chain(found[0]) if found else []
+        self._baselines = {
+            series: baseline
+            for series, baseline in self._baselines.items()
+            if series[0] != name or [link.file for link in baseline.links] == files
+        }
+        if found and not view.place.has_lock:  # later, the files would have to be fetched again
+            series = name, found[1].contents.manifest["optimizer"] is not None
+            self._baselines[series] = Baseline.of_chain(found[1], list(map(self._link, files)))
 
     def _link(self, file: str) -> Link:
         return Link(file, self._folder.place.stamp(file), self._folder.place.size(file))
