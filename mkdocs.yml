@@ -16,6 +16,7 @@ nav:
   - averaging.md
   - schedules.md
   - checkpoints.md
+  - checkpoint-format.md
   - missing.md
   - config.md
   - migrating.md

@@ -192,6 +192,22 @@ def test_stored_models_load_and_train_on(release, name, tmp_path):
     assert_close(resumed.optimizer.variables[:1], [5])
 
 
+@each_release
+def test_a_released_folder_goes_on_incrementally_and_starts_a_model_warm(release, tmp_path):
+    name = next(iter(MODELS))
+    saver = talweg.checkpoints.ModelSaver(
+        shutil.copytree(release / name, tmp_path / "copy"), incremental=True
+    )
+    resumed, warm, restored = (MODELS[name]() for _ in range(3))
+    [old] = saver.latest()
+    saver.resume(resumed)
+    assert not saver.warm_start(warm, old).left
+    saver.restore(restored, saver.save_latest(resumed, 2))
+    for model in (warm, restored):
+        assert_close(*(m.weights + m.optimizer.variables for m in (model, resumed)), atol=0, rtol=0)
+    assert saver.restore(restored, old) == 1
+
+
 @pytest.mark.stack
 @each_release
 def test_stored_rules_and_configs_load(release):

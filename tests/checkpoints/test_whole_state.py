@@ -255,3 +255,44 @@ def test_sharded_weights_are_refused_by_every_worker(tmp_path):
             ModelSaver(tmp_path).save_latest(model, 1)
     finally:
         distributed.destroy_process_group()
+
+
+def quantized_model():
+    model = small_model("sgd", keras.layers.Embedding)
+    model.quantize("int8")
+    model.get_layer("head").enable_lora(2)
+    model.compile("adam", "mse")
+    return model
+
+
+def torch_module_model():
+    import torch
+
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
+    model = keras.Sequential([keras.Input((3,)), keras.layers.TorchModuleWrapper(module)])
+    model.compile("adam", "mse")
+    return model
+
+
+def multi_optimizer_model():
+    parts = keras.optimizers.OptimizerMap(keras.optimizers.Adam(), {".*table.*": LazyAdam()})
+    return small_model(keras.optimizers.MultiOptimizer(parts))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "make",
+    [
+        quantized_model,
+        multi_optimizer_model,
+        lambda: small_model(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())),
+        pytest.param(torch_module_model, marks=pytest.mark.backend("torch")),
+    ],
+)
+def test_layers_and_optimizers_that_file_their_state_in_ways_of_their_own(make, tmp_path):
+    saver, unbroken, resumed = ModelSaver(tmp_path, incremental=True), make(), make()
+    for step in (1, 2):
+        fit(unbroken, size=8)
+        saver.save_latest(unbroken, step)
+    saver.resume(resumed)
+    assert_identical(fit(resumed, size=8), fit(unbroken, size=8))

@@ -52,6 +52,43 @@ def test_keras_checkpoint_callback():
     assert callable(keras.callbacks.ModelCheckpoint._save_model)
 
 
+def test_keras_callback_state():
+    checkpoint, swap = keras.callbacks.ModelCheckpoint("a.keras"), keras.callbacks.SwapEMAWeights()
+    assert {"_batches_seen_since_last_saving", "_last_batch_seen"} <= vars(checkpoint).keys()
+    assert swap._ema_weights_in_model is False
+
+
+def test_keras_builds_from_a_batch():
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse", metrics=["mae"])
+    model._symbolic_build(data_batch=(keras.ops.ones((1, 2)), keras.ops.ones((1, 1))))
+    assert (model.built, len(model.metrics_variables)) == (True, 4)
+    assert hasattr(model, "_maybe_symbolic_build") or keras.backend.backend() != "tensorflow"
+
+
+def test_keras_hands_a_layer_the_store_of_the_whole_file(tmp_path):
+    stores = []
+
+    class Peeking(keras.layers.Layer):
+        save_own_variables = load_own_variables = staticmethod(stores.append)
+
+    (layer := Peeking()).build(())
+    keras.saving.save_weights(layer, path := str(tmp_path / "a.weights.h5"))
+    keras.saving.load_weights(layer, path)
+    assert [callable(store.make) and callable(store.get) for store in stores] == [True, True]
+
+
+@pytest.mark.backend("tensorflow")
+def test_tensorflow_s_datasets_show_their_stages():
+    import tensorflow as tf
+
+    shuffled = tf.data.Dataset.range(3).shuffle(3, seed=5)
+    mapped = shuffled.map(tf.negative, num_parallel_calls=2, deterministic=False)
+    assert (mapped._inputs(), mapped._deterministic) == ([shuffled], "false")
+    assert 5 in (int(shuffled._seed), int(shuffled._seed2))
+    assert len(mapped._functions()) == 1
+
+
 def test_keras_metric_direction():
     assert keras.metrics.AUC()._direction == "up"
 

@@ -19,20 +19,25 @@ ITEMS = 125_000
 
 
 def check_resuming(new_model, inputs, folder):
-    """Two epochs, against one and another after a resume."""
+    """Two shuffled epochs, against a run that crashes in the middle of the second."""
 
-    def train(name, epochs):
+    def train(name, *others):
         keras.utils.set_random_seed(0)
-        model, keeper = new_model(), KeepCheckpoints(folder / name, "loss", keep_best=1)
-        arguments = {"initial_epoch": keeper.resume(model), "shuffle": False, "verbose": 0}
-        model.fit(inputs, LABELS, 8, epochs, callbacks=[keeper, UseAverages()], **arguments)
+        model = new_model()
+        keeper = KeepCheckpoints(folder / name, "loss", keep_best=1, save_freq=1, incremental=True)
+        arguments = {"batch_size": 8, "epochs": 2, "verbose": 0}
+        keeper.fit(model, inputs, LABELS, callbacks=[UseAverages(), *others], **arguments)
         return model
 
-    unbroken = train("unbroken", 2)
+    unbroken, countdown = train("unbroken"), iter([3, 2, 1, 0])
     first, second = unbroken.history.history["loss"]
     assert second < first
-    train("broken", 1)
-    resumed = train("broken", 2)
+    crash = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: 1 / next(countdown)
+    )
+    with pytest.raises(ZeroDivisionError):
+        train("broken", crash)
+    resumed = train("broken")
     assert_identical(*(snapshot(m.weights + m.optimizer.variables) for m in (resumed, unbroken)))
 
 

@@ -13,7 +13,7 @@ from talweg.backend import native
 from talweg.callbacks.direction import mode_of
 from talweg.callbacks.preemption import Ending, Preemption, running_fit
 from talweg.checkpoints import ModelSaver
-from talweg.checkpoints.capturing import ready
+from talweg.checkpoints.capturing import ready_to_save
 from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.saver import checked_score
 from talweg.resuming.arguments import feed_for
@@ -161,7 +161,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
             keras_private.build_as_fit_would(model, feed.sample())
             self._run, self._ending = run, (ending := Ending())
             cleanup.callback(self._end_run, ending)
-            fit_arguments["initial_epoch"] = epochs if run.has_stopped else epoch
+            fit_arguments["initial_epoch"] = epochs if run.is_over else epoch
             history = model.fit(x, callbacks=run, shuffle=False, **fit_arguments)
         ending.deliver()
         return history
@@ -181,7 +181,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
     def _save(self, roles: list[str], score: float | None = None, run_state: Any = None) -> None:
         self._wait()
         model, saver = self.model, self.saver
-        ready(model, with_optimizer=True)
+        ready_to_save(model, with_optimizer=True)
         if not native.is_chief(model):
             return
         progress = {"epochs": self._epochs, "batches": self._batches}

@@ -21,14 +21,19 @@ def ready(model: Any, with_optimizer: bool) -> None:
     if not model.built:
         raise ValueError(f"The model {model.name!r} is not built. Call it on a batch first.")
     keras_versions.sync_state(model)
+    if with_optimizer:
+        build_optimizer(model)
+
+
+def ready_to_save(model: Any, with_optimizer: bool) -> None:
+    """Every worker calls this, so that all fail alike and none is left waiting."""
+    ready(model, with_optimizer)
     for weight in model.weights:
         if native.is_split_among_processes(weight):
             raise NotImplementedError(
                 f"{weight.path!r} is sharded over several processes, and a checkpoint is written "
                 "by one. Use `keras.callbacks.OrbaxCheckpoint` or the framework's own checkpoints."
             )
-    if with_optimizer:
-        build_optimizer(model)
 
 
 def capture(

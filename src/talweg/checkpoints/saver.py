@@ -17,7 +17,7 @@ from talweg._core.notices import TalwegWarning
 from talweg._core.watching import own_writes
 from talweg.backend import native
 from talweg.checkpoints import soup
-from talweg.checkpoints.capturing import capture, ready
+from talweg.checkpoints.capturing import capture, ready_to_save
 from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.warm_start import WarmStart, warm_start
 from talweg.store.folder import Folder
@@ -117,7 +117,7 @@ class ModelSaver:
         self, model: Any, step: Any, name: str, role: str, score: float | None = None
     ) -> Candidate | None:
         step = checks.integer("step", _plain(step))
-        ready(model, self.save_optimizer)
+        ready_to_save(model, self.save_optimizer)
         if not native.is_chief(model):
             self._log(f"Step {step} of {name!r} is left to the first worker to save.")
             return None

@@ -50,7 +50,9 @@ def as_arrays(data: Any) -> Any:
         is_float = array.dtype.kind == "f"
         return array.astype(keras.config.floatx(), copy=False) if is_float else array
 
-    return keras.tree.lists_to_tuples(keras.tree.map_structure(convert, data))
+    arrays = keras.tree.map_structure(convert, data)
+    # `tf.data` would take a list for one tensor.
+    return keras.tree.lists_to_tuples(arrays) if keras.backend.backend() == "tensorflow" else arrays
 
 
 def count_samples(arrays: Any) -> int:
@@ -122,8 +124,9 @@ class IndexedFeed(Feed):
             raise ValueError("A `PyDataset` without a length needs `steps_per_epoch`.")
         super().__init__(steps, seed)
         names = ("workers", "use_multiprocessing", "max_queue_size")
-        is_dataset = isinstance(batches, DatasetBatches)
-        workers = {name: getattr(batches.dataset, name) for name in names} if is_dataset else {}  # type: ignore[union-attr]
+        workers = {}
+        if isinstance(batches, DatasetBatches):
+            workers = {name: getattr(batches.dataset, name) for name in names}
         self._stretch, self._epoch = Stretch(batches, steps, **workers), -1
 
     def start(self, epoch: int, batch: int) -> Any:

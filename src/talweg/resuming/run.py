@@ -34,8 +34,8 @@ class Run(keras.callbacks.CallbackList):
             [*others, keeper], model=model, verbose=verbose, epochs=epochs, steps=feed.steps
         )
         self._others, self.feed, self._trained = others, feed, model
-        self.epoch = self.batch = 0
-        self.has_stopped = self._is_leaving_epoch = False
+        self.batch = 0
+        self.is_over = self._is_leaving_epoch = False
         self._last_logs: Any = None
         self._restore: Callable[[], None] | None = None
         self._skipped = 0
@@ -62,8 +62,10 @@ class Run(keras.callbacks.CallbackList):
             )
         else:
             self._take_place(state, checkpoint)
-        self.epoch = epoch
-        x = self.feed.start(epoch, self.batch)
+        self.is_over |= epoch >= self.params["epochs"]
+        if self.is_over:  # so there is no place to find
+            self.feed.first_batches = {}
+        x = self.feed.start(0, 0) if self.is_over else self.feed.start(epoch, self.batch)
         is_short_of_metrics = len(model.metrics_variables) < len(
             contents.details.get("metrics", ())
         )
@@ -91,7 +93,7 @@ class Run(keras.callbacks.CallbackList):
                 f"of {state['steps']}, and now an epoch has {self.feed.steps}. Pass the same data, "
                 "`batch_size` and `steps_per_epoch`."
             )
-        self.batch, self.has_stopped = state["batch"], state["has_stopped"]
+        self.batch, self.is_over = state["batch"], state["has_stopped"]
         self.feed.first_batches, self._last_logs = state["first_batches"], state["logs"]
 
     def _restore_if_due(self) -> None:

@@ -81,8 +81,7 @@ class StreamedFeed(Feed):
             self._turn, self._served, self._length_of_epoch = object(), batch, None
 
     def has_more(self, batches: int) -> bool:
-        with self._reading:
-            return self._length_of_epoch is None or batches < self._length_of_epoch
+        return self._length_of_epoch is None or batches < self._length_of_epoch
 
     def _serve(self) -> Iterator[Any]:
         """An epoch. Keras starts more iterators than it reads, and peeks before training."""

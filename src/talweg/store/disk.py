@@ -22,6 +22,7 @@ class Disk:
         self._path = path.absolute()
         self.root = str(self._path)
         self._lock = FileLock(self._path / ".talweg-lock")
+        self._is_lock_stale = False
 
     def locate(self, name: str) -> str:
         return str(self._path / name)
@@ -36,7 +37,7 @@ class Disk:
         with ExitStack() as stack:
             if to_write:
                 stack.enter_context(self._locked())
-            elif (self._path / INDEX_NAME).exists():
+            elif (self._path / INDEX_NAME).exists() and not self._is_lock_stale:
                 with suppress(OSError):  # a read-only folder can still be read
                     stack.enter_context(self._locked())
             yield
@@ -46,10 +47,12 @@ class Disk:
         while True:
             try:
                 self._lock.acquire(timeout=LOCK_SECONDS)
+                self._is_lock_stale = False
                 break
             except Timeout:
                 # The system's own lock ends with its process, so its holder is still at work.
                 if isinstance(self._lock, SoftFileLock):
+                    self._is_lock_stale = True  # so that reading waits only once
                     raise TimeoutError(
                         f"its lock has been held for {LOCK_SECONDS:g} s, and this file system "
                         "does not release a dead process's lock. If no other process is saving "
