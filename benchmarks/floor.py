@@ -22,12 +22,14 @@ def make_model(kind, tables, rows, width, stock=False, kernels=True):
 
     layer = keras.layers.Embedding if stock else layers.SparseEmbedding
     inputs = [keras.Input((), dtype="int32") for _ in range(tables)]
-    vectors = [layer(rows, width, trainable=kind != "floor")(ids) for ids in inputs]
+    initializer = "ones" if rows > 10**6 else "uniform"  # random ones need thrice the memory
+    vectors = [layer(rows, width, initializer, trainable=kind != "floor")(ids) for ids in inputs]
     hidden = keras.layers.Dense(64, activation="relu")(keras.layers.Concatenate()(vectors))
     model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
     options = {"jit_compile": "auto" if kernels else False}
     make_optimizer = {
         "floor": keras.optimizers.Adam,
+        "keras": keras.optimizers.Adam,
         "adam": lambda: optimizers.LazyAdam(**options),
         "clipped": lambda: optimizers.LazyAdam(global_clipnorm=1.0, **options),
         "averaged": lambda: optimizers.MovingAverage(optimizers.LazyAdam(**options), **options),
@@ -147,6 +149,20 @@ def report_variants(backend, name, rounds):
         show_ratio(turns, variant, "LazyAdam")
 
 
+def report_stock(backend, name, rounds):
+    """With Keras's own layer throughout, so that only the optimizer differs."""
+    entries = {
+        "Keras's Adam": {"kind": "keras", "steps": 2},
+        "LazyAdam": {"kind": "adam"},
+        "LazyAdam, 20,000 rows": {"kind": "adam", "rows": 20_000},
+    }
+    turns = run_race(
+        f"{name}, stock layer", backend, WORKLOADS[name] | {"stock": True}, entries, rounds
+    )
+    show_ratio(turns, "Keras's Adam", "LazyAdam")
+    verdict("all rows / 20,000 rows", ratio(turns, "LazyAdam", "LazyAdam, 20,000 rows"), 2)
+
+
 def report_first_step(backend, name, rounds):
     print(f"\n{backend}, {name}: seconds to the end of the first step")
     with tempfile.TemporaryDirectory() as cache:
@@ -161,6 +177,7 @@ REPORTS = {
     "zipf": report_zipf,
     "large": report_large,
     "variants": report_variants,
+    "stock": report_stock,
     "first-step": report_first_step,
 }
 

@@ -95,6 +95,7 @@ SOURCES = {
     "arrays in short epochs": lambda: {"x": X, "y": Y, "batch_size": 3, "steps_per_epoch": 6},
     "PyDataset": lambda: {"x": Shuffling()},
     "PyDataset in threads": lambda: {"x": Shuffling(workers=2)},
+    "PyDataset in processes": lambda: {"x": Shuffling(workers=2, use_multiprocessing=True)},
     "tf.data": lambda: {"x": tf_data()},
     "tf.data, weighted": lambda: {
         "x": tf_data().map(lambda x, y: (x, y * 0)),
@@ -193,12 +194,21 @@ def test_callbacks_metrics_and_history_go_on_and_an_ended_run_returns(options, s
     assert (tmp_path / "broken.csv").read_text() == (tmp_path / "unbroken.csv").read_text()
 
 
-@pytest.mark.full
-def test_a_model_that_is_not_built_an_epoch_clock_and_a_longer_run(tmp_path):
+class Halving(callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.model.set_weights([weight / 2 for weight in self.model.get_weights()])
+
+
+@pytest.mark.stack
+def test_an_unbuilt_model_with_plain_dropout_a_hook_that_assigns_and_a_longer_run(tmp_path):
     def script(folder, stop, epochs=3):
-        model = keras.Sequential([keras.layers.Dense(1)])
+        model = keras.Sequential([keras.layers.Dropout(0.5), keras.layers.Dense(1)])
         model.compile(EpochAdam(keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)), "mse")
-        arguments = {"batch_size": 4, "epochs": epochs, "callbacks": [stop, AdvanceEpoch()]}
+        arguments = {
+            "batch_size": 4,
+            "epochs": epochs,
+            "callbacks": [stop, AdvanceEpoch(), Halving()],
+        }
         KeepCheckpoints(folder, "loss").fit(model, X / 30, Y, **arguments)
         return snapshot(model.weights + model.optimizer.variables)
 
@@ -215,6 +225,26 @@ def test_without_shuffling_it_is_keras_s_own_fit(tmp_path):
     history = KeepCheckpoints(tmp_path).fit(ours, X, Y.astype("float64"), **arguments).history
     assert history == theirs.fit(X, Y, **arguments).history
     assert_identical(ours.weights, theirs.weights)
+
+
+@pytest.mark.full
+def test_frames_several_outputs_and_text(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    x = {"frame": pandas.DataFrame({"a": Y[:, 0].astype("float64"), "b": Y[:, 0] > 0})}
+    inputs = {"frame": keras.Input((2,))}
+    hidden = inputs["frame"]
+    if BACKEND == "tensorflow":
+        x["text"], inputs["text"] = (
+            np.array(["a", "b"] * 11, object),
+            keras.Input((), dtype="string"),
+        )
+        words = keras.layers.StringLookup(vocabulary=["a"], output_mode="one_hot")(inputs["text"])
+        hidden = keras.layers.Concatenate()([hidden, keras.ops.cast(words, "float32")])
+    model = keras.Model(inputs, [keras.layers.Dense(1)(hidden) for _ in "ab"])
+    model.compile(SGD(0.0), ["mse", "mae"])
+    y, arguments = [Y, pandas.Series(Y[:, 0])], {"validation_split": 0.25, "verbose": 0}
+    ours = KeepCheckpoints(tmp_path).fit(model, x, y, **arguments).history
+    assert_close(ours.values(), model.fit(x, y, **arguments).history.values())
 
 
 @pytest.mark.once
@@ -308,4 +338,6 @@ def test_what_a_run_refuses_or_warns_of(tmp_path):
         keeper.fit(model, X, Y, batch_size=8)
     with pytest.warns(TalwegWarning, match="The data differs"):
         keeper.fit(model, X, Y + 1, batch_size=4)
+    with pytest.warns(TalwegWarning, match="Validate on a fixed part"):
+        keeper.fit(model, X, Y, validation_data=Shuffling(), validation_steps=2)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

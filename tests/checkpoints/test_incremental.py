@@ -116,3 +116,17 @@ def test_real_kills_lose_no_delta():
     command = [sys.executable, ROOT / "benchmarks" / "kills.py", "--kills", "3", "--incremental"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout.endswith(" 0 losses\n"), result.stderr
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_backbone_under_lora_is_stored_once(dtype, tmp_path):
+    inputs = hidden = keras.Input((2, 256), dtype=dtype)
+    for _ in range(2):
+        hidden = (attention := keras.layers.MultiHeadAttention(4, 64, dtype=dtype))(hidden, hidden)
+        attention.query_dense.enable_lora(2)
+    model, saver = keras.Model(inputs, hidden), ModelSaver(tmp_path, incremental=True)
+    for step in (1, 2):
+        for factor in (weight for weight in model.weights if "lora" in weight.name):
+            factor.assign(factor + 0.125)
+        saved = saver.save_latest(model, step)
+    assert Path(saved.path).stat().st_size < 256 * 256 * 2

@@ -99,3 +99,19 @@ def test_what_does_not_fit_is_reported_and_nothing_at_all_is_an_error(tmp_path):
     assert (report.unused, report.optimizers["optimizer"][:4]) == (["table"], "left")
     with pytest.raises(ValueError, match=r"(?s)Nothing in .* fits.*words/embeddings"):
         saver.warm_start(language_model("abc"), candidate)
+
+
+def towers(names):
+    inputs = keras.Input((2,))
+    built = [keras.Sequential([keras.layers.Dense(2) for _ in "ab"], name=name) for name in names]
+    return keras.Model(inputs, [tower(inputs) for tower in built])
+
+
+@pytest.mark.once
+def test_layers_go_with_the_named_blocks_that_hold_them(tmp_path):
+    old, new = towers(["users", "items"]), towers(["context", "items", "users"])
+    before, (saver, candidate) = snapshot(new.layers[1].weights), saved(old, tmp_path)
+    assert len(saver.warm_start(new, candidate).left) == 4
+    assert_identical(new.get_layer("context").weights, before)
+    for name in ("users", "items"):
+        assert_identical(new.get_layer(name).weights, old.get_layer(name).weights)

@@ -148,8 +148,12 @@ class KeepCheckpoints(keras.callbacks.Callback):
         )
         run = Run(model, feed, [c for c in listed if c is not self], self, epochs, verbose)
         self._always_validates = fit_arguments.get("validation_freq", 1) == 1
-        self._preemption.requested, self._ending = False, None
+        self._preemption.requested = False
         with ExitStack() as cleanup:
+            self._ending = ending = (
+                Ending()
+            )  # before any worker is forked, so that Ctrl-C spares it
+            cleanup.callback(self._end_run, ending)
             opened = cleanup.enter_context(ExitStack())
             if checkpoint := opened.enter_context(self._newest(model)):
                 epoch = self._take_progress(checkpoint)
@@ -159,8 +163,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
                 x = feed.start(epoch, 0)
             # A `PyDataset`'s workers would keep what they read for Keras's peek, to serve again.
             keras_private.build_as_fit_would(model, feed.sample())
-            self._run, self._ending = run, (ending := Ending())
-            cleanup.callback(self._end_run, ending)
+            self._end_if_signalled()  # there is nothing new to save yet
+            self._run = run
             fit_arguments["initial_epoch"] = epochs if run.is_over else epoch
             history = model.fit(x, callbacks=run, shuffle=False, **fit_arguments)
         ending.deliver()

@@ -1,6 +1,7 @@
 """Noting a signal for as long as `fit` runs."""
 
 import inspect
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -50,6 +51,7 @@ class Ending:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self._process = os.getpid()
         self._undos = [
             intercept(number, partial(self._note, number))
             for number in (signal.SIGTERM, signal.SIGINT)
@@ -57,6 +59,11 @@ class Ending:
         ]
 
     def _note(self, number: signal.Signals) -> None:
+        if os.getpid() != self._process:  # a worker that was forked to read data
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
         is_insistent = self.received == number == signal.SIGINT
         self.received = number
         if is_insistent:

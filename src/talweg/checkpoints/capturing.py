@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
 
 from talweg._core import keras_private, keras_versions
@@ -83,7 +84,8 @@ def locate_weights(model: Any, recording: Recording) -> tuple[dict[int, str], di
 def _is_copy(array: Any, weight: Variable) -> bool:
     if array.shape != tuple(weight.shape) or array.dtype.name != weight.dtype:
         return False
-    return bool(array.tobytes() == borrowed(weight).tobytes())
+    ours, theirs = (np.ravel(x).view("uint8") for x in (borrowed(weight), array))
+    return np.array_equal(ours[:64], theirs[:64]) and np.array_equal(ours, theirs)
 
 
 def lora_factors(layer: Any) -> list[Variable]:
@@ -105,13 +107,26 @@ def _merged(
     """
     recipes = {}
     for layer in keras_private.all_layers(model):
-        if not (factors := lora_factors(layer)) or layer.weights[0].dtype != "float32":
+        factors = lora_factors(layer)
+        if not factors or not keras.backend.is_float_dtype(layer.weights[0].dtype):
             continue
         scale = float(getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank)
         recipe = {"keys": [keys[id(w)] for w in (layer.weights[0], *factors)], "scale": scale}
-        for key in unclaimed[layer.name]:
-            if arrays[key].shape == tuple(layer.weights[0].shape):
-                computed = merged_weight(arrays, recipe)
-                if np.allclose(computed, arrays[key], rtol=1e-5, atol=1e-6):
-                    recipes[key] = recipe
+        computed = merged_weight(arrays, recipe)
+        if key := next((k for k in unclaimed[layer.name] if _is_close(arrays[k], computed)), None):
+            recipes[key] = recipe
+            unclaimed[layer.name].remove(key)
     return recipes
+
+
+def _is_close(filed: Any, computed: Any) -> bool:
+    """Up to rounding. Many layers share a name, so the first entries are compared first."""
+    if (filed.shape, filed.dtype) != (computed.shape, computed.dtype):
+        return False
+    tolerance = max(float(ml_dtypes.finfo(filed.dtype).eps), 1e-5)
+    return all(
+        np.allclose(
+            *(x.ravel()[:end].astype("float32") for x in (filed, computed)), tolerance, 1e-6
+        )
+        for end in (64, None)
+    )

@@ -22,7 +22,7 @@ from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.warm_start import WarmStart, warm_start
 from talweg.store.folder import Folder
 from talweg.store.formats import opening
-from talweg.store.formats.contents import Contents, Manifest
+from talweg.store.formats.contents import Contents, Fingerprint, Manifest
 from talweg.store.formats.export import export
 from talweg.store.formats.writing import Deltas, WholeFiles
 from talweg.store.names import INDEX_NAME
@@ -80,7 +80,7 @@ class ModelSaver:
         self._folder = Folder(dir, policy, self._report)
         suffix = _SUFFIXES[self.save_format]
         self._files = Deltas(self._folder) if incremental else WholeFiles(self._folder, suffix)
-        self._last_written: dict[str, tuple[Candidate, Any]] = {}
+        self._last_written: dict[str, tuple[Candidate, Fingerprint]] = {}
         literal = Path(dir).absolute()  # where talweg 0.1 put "~/run" and "gs://bucket/run"
         if str(literal) != self.dir and os.path.exists(literal / INDEX_NAME):
             self._report(
@@ -126,7 +126,7 @@ class ModelSaver:
             if not roles:  # which may still evict, under a smaller count
                 return self.offer(_never_called, step, roles, score, name)
             contents, last = self._capture(model, self.save_optimizer), self._last_written.get(name)
-            is_repeat = last and last[0].step == step and last[1] == contents.fingerprint()
+            is_repeat = last and last[0].step == step and last[1].matches(contents.fingerprint())
             if last and is_repeat and self._folder.lists(last[0]):
                 return self.offer(_never_called, step, roles, score, name, same_as=last[0].path)
             saved = self._writer(contents, step, roles, score, name)()

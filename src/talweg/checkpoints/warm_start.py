@@ -1,18 +1,16 @@
 """Loading what fits of a checkpoint into a model that has changed since."""
 
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import numpy as np
 
 from talweg.backend import Variable
 from talweg.checkpoints import optimizers, walk
 from talweg.checkpoints.capturing import locate_weights, ready
 from talweg.checkpoints.loading import Checkpoint
+from talweg.checkpoints.matching import matching_layers
 from talweg.checkpoints.moving import Move, Source, Vocabulary, assign, checked_vocabularies
 from talweg.checkpoints.warm_state import load_state
 from talweg.store.formats.contents import Array, Contents
@@ -74,7 +72,7 @@ def _sources(
     held = list(optimizers.optimizers_of(model).values())
     recording = walk.record(model, held, are_hidden=True, as_archive=False)
     keys, _ = locate_weights(model, recording)
-    groups = _matching_groups(recording, contents)
+    groups = matching_layers(recording.layer_names, contents.layer_names)
     tables = {id(table) for optimizer in held for table in _tables_of(optimizer)}
     sources = {}
     for place, weight in enumerate(model.weights):
@@ -106,33 +104,6 @@ def _groups_with_weights(contents: Contents) -> list[str]:
     not_layers = tuple(f"{p}/" for p in ("optimizer", *contents.details.get("optimizers", ())))
     groups = dict.fromkeys(key.rpartition("/")[0] for key in contents.arrays)
     return [g for g in groups if g in contents.layer_names and not g.startswith(not_layers)]
-
-
-def _matching_groups(recording: walk.Recording, contents: Contents) -> dict[str, str]:
-    """A name that the user gave decides if it is unique. Else the place in the model does."""
-    saved = {group: contents.layer_names[group] for group in _groups_with_weights(contents)}
-    own = dict.fromkeys(key.rpartition("/")[0] for key in recording.arrays)
-    ours = {group: name for group, name in recording.layer_names.items() if group in own}
-    counts = Counter([*saved.values(), *ours.values()])
-    by_name = {name: group for group, name in saved.items() if counts[name] == 2}
-    classes, matches = _class_names(keras.layers.Layer), {}
-
-    def is_automatic(name: str) -> bool:
-        """Such a name, as "dense_3", depends on what else the process has built."""
-        return re.sub(r"_\d+$", "", name).replace("_", "") in classes
-
-    for group, name in ours.items():
-        if not is_automatic(name) and name in by_name:
-            matches[group] = by_name[name]
-        elif group in saved and (
-            saved[group] == name or all(map(is_automatic, (saved[group], name)))
-        ):
-            matches[group] = group
-    return matches
-
-
-def _class_names(cls: type) -> set[str]:
-    return {cls.__name__.lower().replace("_", "")}.union(*map(_class_names, cls.__subclasses__()))
 
 
 def _fit(

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,12 +21,22 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def loaded(program: Program | None, xla_version: tuple[int, int] | None) -> Any:
-    """An engine that holds the kernel's code for as long as it lives."""
-    key = repr((program, xla_version, _toolchain())).encode()
+    def write(module: Any) -> None:
+        task: Task = MergeRows() if program is None else UpdateRows(program)
+        write_entry(module, task)
+        if xla_version is not None:
+            write_handler(module, xla_version, task.is_in_place)
+
+    return engine_for((program, xla_version), write)
+
+
+def engine_for(identity: object, write: Callable[[Any], None]) -> Any:
+    """It holds the code that `write` puts in a module, for as long as it lives."""
+    key = repr((identity, _toolchain())).encode()
     path = _cache_folder() / f"{hashlib.sha256(key).hexdigest()}.kernel"
     machine_code = _read(path, key)
     if machine_code is None:
-        machine_code = _compiled(program, xla_version)
+        machine_code = _compiled(write)
         _write(path, key, machine_code)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
@@ -54,13 +65,10 @@ def _new_machine() -> Any:
     return target.create_target_machine(name, features, codemodel="jitdefault", jit=True)
 
 
-def _compiled(program: Program | None, xla_version: tuple[int, int] | None) -> bytes:
-    task: Task = MergeRows() if program is None else UpdateRows(program)
+def _compiled(write: Callable[[Any], None]) -> bytes:
     machine, source = _new_machine(), ir.Module()
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
-    write_entry(source, task)
-    if xla_version is not None:
-        write_handler(source, xla_version, task.is_in_place)
+    write(source)
     module = binding.parse_assembly(str(source), binding.create_context())
     module.verify()
     options = binding.create_pipeline_tuning_options(speed_level=2)

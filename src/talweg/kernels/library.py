@@ -94,3 +94,15 @@ def kernel_for(program: Program | None, xla_version: tuple[int, int] | None = No
     """
     key = program, xla_version
     return _kernels.get(key) or _kernels.setdefault(key, Kernel(*key))
+
+
+@cache
+def row_sums_kernel() -> Any:
+    """See `row_sums.ENTRY`. The caller vouches for the addresses."""
+    from talweg.kernels import compiler, row_sums
+
+    engine = compiler.engine_for(row_sums.ENTRY, row_sums.write_row_sums)
+    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
+    function: Any = signature(engine.get_function_address(row_sums.ENTRY))
+    function.engine = engine  # which holds the code
+    return function

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from talweg._core import checks
+from talweg._core.notices import Notices
 from talweg.backend.streams import stream_of
 from talweg.resuming.feed import Feed
 from talweg.resuming.indexed import (
@@ -25,6 +26,11 @@ def feed_for(x: Any, y: Any, seed: int, arguments: dict[str, Any]) -> Feed:
     inspect.signature(keras.Model.fit).bind(None, x, y, **arguments)  # before anything is read
     shuffle, steps = arguments.pop("shuffle", True), arguments.pop("steps_per_epoch", None)
     steps = steps and checks.integer("steps_per_epoch", steps, 1)
+    if arguments.get("validation_steps") and _shuffles(arguments.get("validation_data")):
+        Notices().warn(
+            "`validation_steps` takes other batches of shuffled data in each epoch. If this run is "
+            "resumed, its scores will differ from an unbroken one's. Validate on a fixed part."
+        )
     stream = stream_of(x)
     if stream is None and not isinstance(x, keras.utils.PyDataset):
         return IndexedFeed(_array_batches(x, y, shuffle, steps, seed, arguments), steps, seed)
@@ -33,6 +39,12 @@ def feed_for(x: Any, y: Any, seed: int, arguments: dict[str, Any]) -> Feed:
     if stream is not None:
         return StreamedFeed(stream, steps, seed)
     return IndexedFeed(DatasetBatches(x, shuffle, seed), steps, seed)
+
+
+def _shuffles(source: Any) -> bool:
+    if isinstance(source, keras.utils.PyDataset):
+        return type(source).on_epoch_end is not keras.utils.PyDataset.on_epoch_end
+    return bool((stream := stream_of(source)) and stream.shuffles())
 
 
 def _array_batches(

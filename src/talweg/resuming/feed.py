@@ -45,8 +45,8 @@ class Feed(ABC):
 
     def _warn(self, reason: str) -> None:
         self._notices.warn(
-            "If this run is resumed, it will not see the same batches as an unbroken one, because "
-            f"the data cannot be reproduced: {reason}."
+            "If this run is resumed, it may not see the same batches as an unbroken one, because "
+            f"talweg cannot reproduce the data: {reason}."
         )
 
     def _note_first_batch(self, number: int, batch: Any) -> None:

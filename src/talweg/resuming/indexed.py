@@ -45,6 +45,8 @@ def as_arrays(data: Any) -> Any:
                 "`DataLoader`, as it cannot reproduce the order of other data. Wrap it in one of "
                 f"those, or give the callback to `model.fit`. Received: {type(x)}"
             )
+        if hasattr(x, "columns") and any(dtype.kind == "f" for dtype in x.dtypes):
+            x = x.astype(keras.config.floatx())  # or columns of several kinds would give objects
         array = np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
         array = array[:, None] if hasattr(x, "to_frame") else array  # a column of pandas's
         is_float = array.dtype.kind == "f"
@@ -63,7 +65,11 @@ def count_samples(arrays: Any) -> int:
 
 
 def select(arrays: Any, chosen: Any) -> Any:
-    return keras.tree.map_structure(lambda x: None if x is None else x[chosen], arrays)
+    def take(x: Any) -> Any:
+        is_text = x.dtype.hasobject and keras.backend.backend() == "tensorflow"
+        return keras.ops.convert_to_tensor(x[chosen], "string") if is_text else x[chosen]
+
+    return keras.tree.map_structure(lambda x: None if x is None else take(x), arrays)
 
 
 class DatasetBatches:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-_one_at_a_time = threading.RLock()
+one_at_a_time = threading.RLock()
+"""Held by whoever draws, as TensorFlow reads data ahead in a thread."""
 
 
 def _torch_generator() -> Any:
@@ -18,7 +19,7 @@ def _torch_generator() -> Any:
 
 
 def get_state() -> dict[str, Any]:
-    with _one_at_a_time:
+    with one_at_a_time:
         version, words, spare = random.getstate()
         generator = _torch_generator()
         return {
@@ -29,7 +30,7 @@ def get_state() -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any]) -> None:
-    with _one_at_a_time:
+    with one_at_a_time:
         version, words, spare = state["python"]
         random.setstate((version, tuple(words.tolist()), spare))
         np.random.set_state(state["numpy"])
@@ -39,6 +40,17 @@ def set_state(state: dict[str, Any]) -> None:
             generator.set_state(held)
 
 
+def torch_seed() -> int:
+    generator = _torch_generator()
+    return int(generator.initial_seed()) if generator else 0
+
+
+def seed_torch(seed: int) -> None:
+    torch = sys.modules["torch"]
+    # Seeding all devices is slow where there is none.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
+
+
 def seed_for(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
 
@@ -46,7 +58,7 @@ def seed_for(*parts: object) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """What is drawn within follows from the seed alone, and what is drawn outside is as before."""
-    with _one_at_a_time:
+    with one_at_a_time:
         python, numpy = random.getstate(), np.random.get_state(legacy=False)
         generator = _torch_generator()
         torch = generator and generator.get_state()

@@ -38,7 +38,8 @@ class Run(keras.callbacks.CallbackList):
         self.is_over = self._is_leaving_epoch = False
         self._last_logs: Any = None
         self._restore: Callable[[], None] | None = None
-        self._skipped = 0
+        self._epoch = self._skipped = 0
+        self._torch_seed = randomness.torch_seed()
 
     def state(self, is_within_epoch: bool, logs: Any) -> dict[str, Any]:
         return {
@@ -48,6 +49,7 @@ class Run(keras.callbacks.CallbackList):
             "logs": None if is_within_epoch else logs,
             "first_batches": self.feed.first_batches,
             "randomness": randomness.get_state(),
+            "torch_seed": self._torch_seed,
             "callbacks": callback_state.get_states(self._others),
         }
 
@@ -95,6 +97,7 @@ class Run(keras.callbacks.CallbackList):
             )
         self.batch, self.is_over = state["batch"], state["has_stopped"]
         self.feed.first_batches, self._last_logs = state["first_batches"], state["logs"]
+        self._torch_seed = state["torch_seed"]
 
     def _restore_if_due(self) -> None:
         restore, self._restore = self._restore, None
@@ -107,21 +110,30 @@ class Run(keras.callbacks.CallbackList):
             self._restore_if_due()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._skipped = self.batch
+        self._epoch, self._skipped = epoch, self.batch
         super().on_epoch_begin(epoch, logs)
         self._restore_if_due()
         self.feed.begin_epoch(epoch, self._skipped)
 
+    def _seed_torch(self, moment: str) -> None:
+        """Dropout draws from the device's generator, and Keras's data loaders do in between."""
+        if keras.backend.backend() == "torch":
+            place = self._epoch, self.batch, moment
+            randomness.seed_torch(randomness.seed_for(self._torch_seed, *place))
+
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self.feed.has_more(
-            self._skipped + batch
-        ):  # Keras tries for one more after a short epoch
+        if not self.feed.has_more(self._skipped + batch):  # Keras tries, after a short epoch
+            keras_private.keep_assignments(self._trained)
+            return
+        self._seed_torch("batch")
+        with randomness.one_at_a_time:
             super().on_train_batch_begin(self._skipped + batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.feed.has_more(self.batch):
             self.batch = self._skipped + batch + 1
-            super().on_train_batch_end(self._skipped + batch, logs)
+            with randomness.one_at_a_time:
+                super().on_train_batch_end(self._skipped + batch, logs)
         # On torch, Keras fails if it goes on after an execution that had too few batches.
         was_short = keras.backend.backend() == "torch" and not self.feed.has_more(self.batch - 1)
         if was_short and not self._trained.stop_training:
@@ -133,10 +145,12 @@ class Run(keras.callbacks.CallbackList):
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._go_on_after_leaving()
+        self._seed_torch("test")
         super().on_test_begin(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._go_on_after_leaving()
+        self._seed_torch("end")
         self.batch = 0
         super().on_epoch_end(epoch, logs)
 

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import count, islice
 from typing import Any
 
@@ -53,12 +54,13 @@ class StreamedFeed(Feed):
 
     def _pass(self, number: int) -> Iterator[Any]:
         seed = randomness.seed_for(self._seed, number)
-        with randomness.seeded(seed):
+        seeded: Any = randomness.seeded if self._stream.draws_in_caller else nullcontext
+        with seeded(seed):
             source = self._stream.start_pass(number, seed)
 
         def batches() -> Iterator[Any]:
             for index in count():
-                with randomness.seeded(randomness.seed_for(seed, index)):
+                with seeded(randomness.seed_for(seed, index)):
                     batch = next(source, _END_OF_PASS)
                 if batch is _END_OF_PASS:
                     if not index:

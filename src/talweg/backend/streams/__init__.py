@@ -13,15 +13,19 @@ class Stream(Protocol):
     Attributes:
         length: Of one pass; None if it is unknown or endless.
         is_endless: Whether that is known.
+        draws_in_caller: Whether it may use the global generators, in the thread that reads it.
     """
 
     length: int | None
     is_endless: bool
+    draws_in_caller: bool
 
     def start_pass(self, number: int, seed: int) -> Iterator[Any]:
         """It is called once for each number, from 0 on."""
 
     def why_not_reproducible(self) -> str | None: ...
+
+    def shuffles(self) -> bool: ...
 
     def for_keras(self, batches: Batches, most: int) -> Any:
         """A source of the same kind, which has up to `most` of the batches in each epoch."""

@@ -17,6 +17,8 @@ def is_dataset(source: Any) -> bool:
 
 
 class DatasetStream:
+    draws_in_caller = False
+
     def __init__(self, dataset: Any) -> None:
         self._dataset, cardinality = dataset, int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
@@ -29,13 +31,16 @@ class DatasetStream:
     def why_not_reproducible(self) -> str | None:
         if self._dataset.options().deterministic is False:
             return "its options have `deterministic=False`"
+        return next(filter(None, map(_why_not_reproducible, self._stages())), None)
+
+    def shuffles(self) -> bool:
+        return any(hasattr(stage, "_seed") for stage in self._stages())
+
+    def _stages(self) -> Iterator[Any]:
         pending = [self._dataset]
         while pending:
-            stage = pending.pop()
+            yield (stage := pending.pop())
             pending += stage._inputs()
-            if reason := _why_not_reproducible(stage):
-                return reason
-        return None
 
     def for_keras(self, batches: Callable[[], Iterator[Any]], most: int) -> Any:
         signature = self._dataset.element_spec
@@ -70,4 +75,6 @@ def _why_not_reproducible(stage: Any) -> str | None:
                 f"a function in it has state of its own ({found}). Use stateless random "
                 "operations, or move the augmentation into the model"
             )
+        if any("PyFunc" in node.op for node in nodes):
+            return "it runs Python code. If that is not random, all is well"
     return None

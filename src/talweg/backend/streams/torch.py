@@ -12,7 +12,7 @@ def is_loader(source: Any) -> bool:
 
 
 class LoaderStream:
-    is_endless = False
+    is_endless, draws_in_caller = False, True
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -41,6 +41,9 @@ class LoaderStream:
         if self._loader.persistent_workers:
             return "`persistent_workers` carry their random state from one epoch into the next"
         return None if self._loader.in_order else "it has `in_order=False`"
+
+    def shuffles(self) -> bool:
+        return not isinstance(self._loader.sampler, data.SequentialSampler)
 
     def for_keras(self, batches: Callable[[], Iterator[Any]], most: int) -> Any:
         # With a generator of its own, starting an epoch draws nothing from the model's.

@@ -1,6 +1,7 @@
 """What a chain of checkpoints holds, by hashes, and which of its links the next should rest on."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -107,12 +108,18 @@ def _links_to_keep(links: Sequence[Link], costs: list[int], whole: int) -> int:
 
 def _delta(contents: Contents, tracks: dict[str, Track], place: int) -> Delta:
     """It shares no memory with the contents."""
-    datasets = {}
-    for key, track in tracks.items():
-        array, ids = contents.arrays[key], np.flatnonzero(track.changed_in == place)
-        if len(ids) and len(ids) * (array.nbytes // len(track.hashes) + _ID_SIZE) >= array.nbytes:
-            datasets[WHOLE + key] = array.copy()
-        elif len(ids):
-            datasets[ROWS + key] = np.take(array, ids, axis=0)
-            datasets[IDS + key] = ids.astype(np.min_scalar_type(len(array)))
+
+    def changes_of(key: str) -> dict[str, Array]:
+        array, track = contents.arrays[key], tracks[key]
+        ids = np.flatnonzero(track.changed_in == place)
+        if not len(ids):
+            return {}
+        if len(ids) * (array.nbytes // len(track.hashes) + _ID_SIZE) >= array.nbytes:
+            return {WHOLE + key: array.copy()}
+        rows = np.take(array, ids, axis=0)
+        return {ROWS + key: rows, IDS + key: ids.astype(np.min_scalar_type(len(array)))}
+
+    with ThreadPoolExecutor(2) as pool:  # most of the time is spent waiting for memory
+        changes = list(pool.map(changes_of, tracks))
+    datasets = {name: array for own in changes for name, array in own.items()}
     return Delta(datasets, listing_of(contents), contents.manifest)

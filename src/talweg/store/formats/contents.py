@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from talweg.store.formats.hashing import digest_of, row_hashes
+from talweg.store.formats.hashing import row_hashes
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Manifest: TypeAlias = dict[str, Any]
@@ -56,14 +56,25 @@ class Contents:
     def hashes(self) -> dict[str, Array]:
         return {key: row_hashes(self.arrays[key]) for key in self.essential_keys()}
 
-    def fingerprint(self) -> Any:
-        """Tells whether a model has changed since it was saved."""
-        digests = {key: digest_of(own) for key, own in self.hashes.items() if key != METADATA}
-        return digests, self.manifest
+    def fingerprint(self) -> "Fingerprint":
+        hashes = {key: own for key, own in self.hashes.items() if key != METADATA}
+        return Fingerprint(hashes, self.manifest)
 
     def detached(self) -> Self:
         """With memory of its own, where it had borrowed that of variables."""
         return replace(self, arrays={key: array.copy() for key, array in self.arrays.items()})
+
+
+class Fingerprint(NamedTuple):
+    """Tells whether a model has changed since it was saved."""
+
+    hashes: dict[str, Array]
+    manifest: Manifest
+
+    def matches(self, other: Self) -> bool:
+        if (self.manifest, self.hashes.keys()) != (other.manifest, other.hashes.keys()):
+            return False
+        return all(np.array_equal(own, other.hashes[key]) for key, own in self.hashes.items())
 
 
 class LazyArrays(Mapping[str, Array]):
@@ -90,4 +101,4 @@ class LazyArrays(Mapping[str, Array]):
 def merged_weight(arrays: Mapping[str, Array], recipe: Mapping[str, Any]) -> Array:
     """A weight with its LoRA factors multiplied in, as Keras files it."""
     weight, first, second = (arrays[key] for key in recipe["keys"])
-    return np.asarray(weight + recipe["scale"] * (first @ second), weight.dtype)
+    return np.asarray(weight + recipe["scale"] * np.matmul(first, second), weight.dtype)

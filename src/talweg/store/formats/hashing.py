@@ -6,19 +6,19 @@ which only signs change, is 2^-32.
 """
 
 import hashlib
-import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from talweg.kernels import library
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
 _SMALLEST_BY_ROWS = 4096
 _WIDEST_ROW = _BLOCK = 2**20  # bytes; a block stays in the cache between its two passes
-_MOST_THREADS = 8
-_BLOCKS_A_THREAD = 8
+_SMALLEST_FOR_KERNEL = 2**23  # bytes, also for each thread
 
 
 def has_rows(array: Array) -> bool:
@@ -35,12 +35,15 @@ def row_hashes(array: Array) -> Array:
     if not has_rows(array):
         return _one_hash(flat.data)
     rows, hashes = flat.reshape(len(array), -1), np.empty(len(array), "uint64")
-    threads = min(os.cpu_count() or 1, _MOST_THREADS, array.nbytes // (_BLOCKS_A_THREAD * _BLOCK))
+    hash_rows: Any = _hash_rows
+    if array.nbytes >= _SMALLEST_FOR_KERNEL and _suits_kernel(rows):
+        hash_rows = partial(_hash_rows_by_kernel, library.row_sums_kernel())
+    threads = min(library.thread_count(), array.nbytes // _SMALLEST_FOR_KERNEL)
     if threads < 2:
-        _hash_rows(rows, hashes)
+        hash_rows(rows, hashes)
     else:
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(_hash_rows, *(np.array_split(x, threads) for x in (rows, hashes))))
+            list(pool.map(hash_rows, *(np.array_split(x, threads) for x in (rows, hashes))))
     return hashes
 
 
@@ -71,3 +74,15 @@ def _hash_rows(rows: Array, hashes: Array) -> None:
         if word_size == 8:  # quicker than widening each half, and the same family
             np.right_shift(block, np.uint64(32), out=upper[: len(block)])
             sums += np.einsum("ij,j->i", upper[: len(block)], keys[count:])
+
+
+def _suits_kernel(rows: Array) -> bool:
+    is_in_words = rows.shape[1] % 8 == 0 and rows.ctypes.data % 8 == 0
+    return is_in_words and library.why_unavailable() is None
+
+
+def _hash_rows_by_kernel(kernel: Any, rows: Array, hashes: Array) -> None:
+    """The same numbers. Both arrays are contiguous, as `row_hashes` has made them."""
+    count = rows.shape[1] // 8
+    keys = _keys(2 * count)
+    kernel(rows.ctypes.data, keys.ctypes.data, hashes.ctypes.data, len(rows), count)
