@@ -58,7 +58,7 @@ def test_any_flipped_bit_and_any_two_flipped_signs_change_a_row_s_hash(width, dt
 
 
 def test_threads_and_machine_code_give_numpy_s_hashes_of_small_pieces():
-    table = np.random.default_rng(0).random((70_001, 64), "float32")
+    table = np.random.default_rng(0).random((70_001, 70), "float32")
     pieces = np.concatenate([row_hashes(piece) for piece in np.array_split(table, 50)])
     assert np.array_equal(row_hashes(table), pieces)
 
