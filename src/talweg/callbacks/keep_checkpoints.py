@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -13,9 +12,9 @@ from talweg.backend import native
 from talweg.callbacks.direction import mode_of
 from talweg.callbacks.preemption import Ending, Preemption, running_fit
 from talweg.checkpoints import ModelSaver
-from talweg.checkpoints.capturing import ready_to_save
 from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.saver import checked_score
+from talweg.checkpoints.saves_in_fit import SavesInFit
 from talweg.resuming.arguments import feed_for
 from talweg.resuming.run import Run
 
@@ -71,7 +70,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         )
         self._ranks, self._keeps_latest = keep_best > 0, keep_latest > 0
         self._preemption = Preemption()
-        self._write_in_progress: Future[Any] | None = None
+        self._saves = SavesInFit(self.saver)
         self._epochs = self._batches = 0
         self._run: Run | None = None
         self._ending: Ending | None = None
@@ -93,7 +92,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
 
     @contextmanager
     def _newest(self, model: Any) -> Iterator[Checkpoint | None]:
-        self._wait()
+        self._saves.wait()
         with self.saver._newest(model) as checkpoint:
             is_weights_alone = checkpoint and not checkpoint.has_optimizer
             # A kill between the first epoch's two files leaves only the best.
@@ -142,17 +141,13 @@ class KeepCheckpoints(keras.callbacks.Callback):
             )
         feed = feed_for(x, y, checks.integer("seed", seed), fit_arguments)
         listed = keras.tree.flatten(fit_arguments.pop("callbacks", None) or [])
-        epochs, verbose = (
-            fit_arguments.setdefault("epochs", 1),
-            fit_arguments.get("verbose", "auto"),
-        )
+        epochs, verbose = fit_arguments.get("epochs", 1), fit_arguments.get("verbose", "auto")
         run = Run(model, feed, [c for c in listed if c is not self], self, epochs, verbose)
         self._always_validates = fit_arguments.get("validation_freq", 1) == 1
         self._preemption.requested = False
         with ExitStack() as cleanup:
-            self._ending = ending = (
-                Ending()
-            )  # before any worker is forked, so that Ctrl-C spares it
+            # Before any worker is forked, so that Ctrl-C spares it.
+            self._ending = ending = Ending()
             cleanup.callback(self._end_run, ending)
             opened = cleanup.enter_context(ExitStack())
             if checkpoint := opened.enter_context(self._newest(model)):
@@ -173,55 +168,31 @@ class KeepCheckpoints(keras.callbacks.Callback):
     def _end_run(self, ending: Ending) -> None:
         self._run = None
         try:
-            self._wait()
+            self._saves.wait()
         finally:
             ending.stop_watching()
 
-    def _wait(self) -> None:
-        write, self._write_in_progress = self._write_in_progress, None
-        if write is not None:
-            write.result()
-
     def _save(self, roles: list[str], score: float | None = None, run_state: Any = None) -> None:
-        self._wait()
-        model, saver = self.model, self.saver
-        ready_to_save(model, with_optimizer=True)
-        if not native.is_chief(model):
-            return
-        progress = {"epochs": self._epochs, "batches": self._batches}
-        step, writes = self._batches if self._period else self._epochs, []
-        with nullcontext() if self.background else saver._folder.writing():
-            roles, score = saver._wanted(step, roles, score)
-            if self.best_weights_only and "best" in roles:
-                # It goes first: after a kill between the two, the epoch is run and ranked again.
-                contents = saver._capture(model, False, progress)
-                writes.append(
-                    saver._writer(contents, step, ["best"], score, detach=self.background)
-                )
-                roles.remove("best")
-            if roles:
-                contents = saver._capture(model, True, progress, run_state)
-                writes.append(saver._writer(contents, step, roles, score, detach=self.background))
-
-            def write_all() -> None:
-                for write in writes:
-                    write()
-
-            if not self.background:
-                return write_all()
-        thread = ThreadPoolExecutor(1)  # Python waits for it at exit, also after Ctrl-C
-        self._write_in_progress = thread.submit(write_all)
-        thread.shutdown(wait=False)
+        self._saves.save(
+            self.model,
+            self._batches if self._period else self._epochs,
+            roles,
+            score,
+            progress={"epochs": self._epochs, "batches": self._batches},
+            run_state=run_state,
+            in_background=self.background,
+            best_weights_only=self.best_weights_only,
+        )
 
     def _stop(self) -> None:
         # With `keep_latest=0` there would be nothing to resume from.
         self._save(["latest" if self._keeps_latest else "kept"])
-        self._wait()
+        self._saves.wait()
         self.model.stop_training = True
 
     def _end_if_signalled(self) -> None:
         if self._ending and self._ending.received:
-            self._wait()
+            self._saves.wait()
             self._ending.deliver()
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -276,6 +247,6 @@ class KeepCheckpoints(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         try:
-            self._wait()
+            self._saves.wait()
         finally:
             self._preemption.stop_watching()

@@ -124,9 +124,8 @@ def _is_close(filed: Any, computed: Any) -> bool:
     if (filed.shape, filed.dtype) != (computed.shape, computed.dtype):
         return False
     tolerance = max(float(ml_dtypes.finfo(filed.dtype).eps), 1e-5)
+    theirs, ours = filed.ravel(), computed.ravel()
     return all(
-        np.allclose(
-            *(x.ravel()[:end].astype("float32") for x in (filed, computed)), tolerance, 1e-6
-        )
+        np.allclose(theirs[:end].astype("float32"), ours[:end].astype("float32"), tolerance, 1e-6)
         for end in (64, None)
     )

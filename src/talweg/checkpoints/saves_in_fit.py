@@ -1,0 +1,65 @@
+"""Saving one moment of a `fit` in several roles, perhaps while training goes on."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from talweg.backend import native
+from talweg.checkpoints.capturing import ready_to_save
+from talweg.checkpoints.saver import ModelSaver
+
+
+class SavesInFit:
+    """At most one write is in progress."""
+
+    def __init__(self, saver: ModelSaver) -> None:
+        self._saver = saver
+        self._in_progress: Future[None] | None = None
+
+    def wait(self) -> None:
+        """Raises if that write has failed."""
+        write, self._in_progress = self._in_progress, None
+        if write is not None:
+            write.result()
+
+    def save(
+        self,
+        model: Any,
+        step: int,
+        roles: Sequence[str],
+        score: float | None,
+        *,
+        progress: Any,
+        run_state: Any,
+        in_background: bool,
+        best_weights_only: bool,
+    ) -> None:
+        def prepare() -> list[Callable[[], Any]]:
+            saver, writes = self._saver, []
+            wanted, rank = saver._wanted(step, roles, score)
+            if best_weights_only and "best" in wanted:
+                # It goes first: after a kill between the two, the epoch is run and ranked again.
+                weights = saver._capture(model, False, progress)
+                writes.append(saver._writer(weights, step, ["best"], rank, detach=in_background))
+                wanted.remove("best")
+            if wanted:
+                whole = saver._capture(model, True, progress, run_state)
+                writes.append(saver._writer(whole, step, wanted, rank, detach=in_background))
+            return writes
+
+        self.wait()
+        ready_to_save(model, with_optimizer=True)
+        if not native.is_chief(model):
+            return
+        if in_background:
+            thread = ThreadPoolExecutor(1)  # Python waits for it at exit, also after Ctrl-C
+            self._in_progress = thread.submit(_call_all, prepare())
+            thread.shutdown(wait=False)
+        else:
+            with self._saver._folder.writing():
+                _call_all(prepare())
+
+
+def _call_all(writes: list[Callable[[], Any]]) -> None:
+    for write in writes:
+        write()
