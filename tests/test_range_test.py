@@ -31,6 +31,7 @@ def state(model):
     return snapshot(model.variables + model.optimizer.variables + model.metrics_variables)
 
 
+@pytest.mark.full("tensorflow")
 def test_everything_is_as_it_was_also_after_an_error():
     def new_model():
         inner = optimizers.Transformed(

@@ -52,6 +52,7 @@ def test_positional_arguments(name):
 
 
 @pytest.mark.parametrize("name", WITH_A_RATE)
+@pytest.mark.full("jax")
 def test_legacy_keywords_and_the_config(name):
     cls = getattr(tfa.optimizers, name)
     first = [0.0] * (name in ("AdamW", "SGDW", "ConditionalGradient"))
@@ -152,6 +153,7 @@ def test_multi_optimizer_trains_saves_and_scales(tmp_path):
 
 
 @pytest.mark.parametrize("update_weights", [False, True])
+@pytest.mark.full("tensorflow")
 def test_average_model_checkpoint(update_weights, tmp_path):
     def new_model():
         return small_model(tfa.optimizers.MovingAverage(tfa.optimizers.LazyAdam(0.125), 0.5))

@@ -105,6 +105,7 @@ def test_the_ids_of_all_tables_are_checked_in_one_wait(make):
 @pytest.mark.parametrize(
     "names", ["Transformed-SWA", in_full("Lookahead-ExponentialMovingAverage")]
 )
+@pytest.mark.full
 def test_waits_do_not_grow_with_the_tables(names, monkeypatch):
     monkeypatch.setattr(talweg.engine.accumulation, "is_large", lambda _: True)
 

@@ -30,6 +30,7 @@ def at_batch(number, action):
 
 
 @pytest.mark.parametrize(("background", "order"), [in_full(False, 1), (True, -1)])
+@pytest.mark.full("tensorflow")
 def test_resuming_equals_an_unbroken_run_and_the_best_earns_its_score(background, order, tmp_path):
     def train(folder, epochs):
         schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)

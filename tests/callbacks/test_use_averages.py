@@ -37,6 +37,7 @@ def test_validation_sees_the_averages_and_a_second_fit_goes_on():
 
 @pytest.mark.parametrize("validation", [VALIDATION, in_full(None)], ids=["validated", "not"])
 @pytest.mark.parametrize("order", [1, in_full(-1)])
+@pytest.mark.full("tensorflow")
 def test_with_early_stopping_and_checkpoints_in_any_order(order, validation, tmp_path):
     monitor = "loss" if validation is None else "val_loss"
     callbacks = [
@@ -99,6 +100,7 @@ def test_what_use_averages_cannot_do_is_said():
         )
 
 
+@pytest.mark.full("tensorflow")
 def test_statistics_are_refreshed_for_the_averages_and_restored_for_training(tmp_path):
     model, plain = batch_norm_model(averaging(), 0.25), batch_norm_model(averaging(), 0.25)
     averaged = fit(model, epochs=2, callbacks=[UseAverages(refresh_data=data())])
@@ -114,6 +116,7 @@ def test_statistics_are_refreshed_for_the_averages_and_restored_for_training(tmp
     assert_close(loaded.weights, live, atol=1e-5)
 
 
+@pytest.mark.full("tensorflow")
 def test_averaging_non_trainable_weights(tmp_path):
     def new_model():
         return batch_norm_model(ExponentialMovingAverage(LazyAdam(0.1), False, 0.5, 1, False))

@@ -85,6 +85,7 @@ def test_one_model_in_three_roles_is_written_once_unless_it_changes(save_optimiz
 
 
 @pytest.mark.parametrize("save_format", ["keras", in_full("weights")])
+@pytest.mark.full("tensorflow")
 def test_a_resumed_run_equals_an_unbroken_one(save_format, tmp_path):
     saver, unbroken, resumed = ModelSaver(tmp_path, 0, 1, save_format), whole_model(), whole_model()
     assert saver.resume(resumed) == 0

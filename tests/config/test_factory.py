@@ -51,6 +51,7 @@ def classes(module, base):
     return {cls for cls in members if cls is not base and not inspect.isabstract(cls)}
 
 
+@pytest.mark.full("tensorflow")
 def test_every_optimizer_and_schedule_can_be_named():
     validator, built = jsonschema.Draft202012Validator(json_schema()), set()
     validator.check_schema(validator.schema)

@@ -64,6 +64,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Your input ran out")
 
 @pytest.mark.parametrize("batches", [2, in_full(3)])
 @pytest.mark.parametrize("name", CLOCKS)
+@pytest.mark.full("tensorflow")
 def test_the_rate_is_constant_within_an_epoch(name, batches):
     expected = [np.repeat([1, 0.5, 0.25], batches)]
     assert_close([step_sizes(CLOCKS[name](), batches, [AdvanceEpoch()], epochs=3)], expected)

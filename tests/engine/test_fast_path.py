@@ -92,6 +92,7 @@ def test_with_the_real_torch_compiler():
     [{"clipnorm": 1.0, "weight_decay": 0.1}, {"global_clipnorm": 1.0, "loss_scale_factor": 8.0}],
     ids="+".join,
 )
+@pytest.mark.full("tensorflow")
 def test_options_that_keep_the_fast_path(options):
     optimizer = Spy(**options)
     fit(small_model(optimizer, rows=LARGE, steps_per_execution=2))
@@ -101,6 +102,7 @@ def test_options_that_keep_the_fast_path(options):
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", COMPILATIONS)
 @pytest.mark.parametrize("use", [{"tied": True}, {"embeddings_regularizer": "l2"}], ids="".join)
+@pytest.mark.full("tensorflow")
 def test_other_uses_of_a_table_lose_no_gradient(use, jit_compile):
     with pytest.warns(SlowPathWarning, match="tied weights|activity_regularizer") as caught:
         weights = train_twice(LazyAdam(0.1), jit_compile=jit_compile, **use)

@@ -63,6 +63,7 @@ def check_fused(make, fused, jit_compile):
 
 
 @each_in_full(FUSABLE, quick=["Nadam", "Prodigy-d0"])
+@pytest.mark.full("torch")
 def test_every_rule_s_compiled_kernel_gives_the_same_weights_and_state(make, fused):
     check_fused(make, fused, jit_compile=True)
 
@@ -90,7 +91,7 @@ def test_a_rule_may_keep_its_inputs_under_other_names(keep, fused):
 
 
 @pytest.mark.parametrize(("jit_compile", "rides"), [(True, True), (False, True), (True, False)])
-@pytest.mark.full("jax", "tensorflow")
+@pytest.mark.full("torch", "jax", "tensorflow")
 def test_large_tensors_averages_and_a_changing_rate(jit_compile, rides, fused):
     def new():
         inner = RectifiedAdam(0.1, beta_2=0.9, sma_threshold=4.5, jit_compile=jit_compile)
@@ -107,6 +108,7 @@ def test_large_tensors_averages_and_a_changing_rate(jit_compile, rides, fused):
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.full("tensorflow")
 def test_changed_settings_and_missing_gradients_are_followed(fused):
     def run(optimizer):
         def between(step, gradients):

@@ -40,6 +40,7 @@ STREAMS = {
 
 @pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [True])
 @pytest.mark.parametrize("stream", cases(STREAMS, quick=["a short last batch"]))
+@pytest.mark.full("tensorflow")
 def test_three_micro_batches_equal_their_mean(stream, xla):
     def new(**options):
         return MovingAverage(LazyAdam(0.1, weight_decay=0.5, global_clipnorm=1.0, **options), 0.5)

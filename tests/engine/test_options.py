@@ -29,6 +29,7 @@ def halving():
 
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", [False, in_full(True, on=["tensorflow", "torch"])])
+@pytest.mark.full("jax")
 def test_accumulating_three_batches_of_4_equals_one_of_12(jit_compile):
     options = {"weight_decay": 0.1, "clipnorm": 0.5, "use_ema": True, "ema_momentum": 0.5}
     small = LazyAdam(halving(), gradient_accumulation_steps=3, **options)
@@ -88,6 +89,7 @@ def test_keras_can_swap_in_the_ema():
 
 
 @pytest.mark.parametrize("by", ["var_names", "var_list"])
+@pytest.mark.full("tensorflow")
 def test_decay_exclusions_hold_and_survive_saving(by, tmp_path):
     def new_model(optimizer):
         model = small_model(optimizer)

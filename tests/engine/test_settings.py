@@ -17,6 +17,7 @@ from talweg.optimizers import SGD, Adam, LazyAdam, MovingAverage, SkipNonFinite
 HALVING = keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)
 
 
+@pytest.mark.full("torch")
 def test_a_numpy_number_between_fused_steps():
     weight, optimizer = variable([0.0, 0.0]), SGD(1.0, momentum=0.25, jit_compile=True)
     for momentum in (np.float64(0.25), np.float64(0.5), np.float32(0.75)):

@@ -28,6 +28,7 @@ def state_bytes(optimizer):
     {name: ELEMENT_WISE[name] for name in ELEMENT_WISE if "cautious" not in name},
     ["Adam", "Adan", "COCOB"],
 )
+@pytest.mark.full("jax")
 def test_narrow_state_follows_the_wide_on_every_path(make):
     start, wide = snapshot(initial_variables()), run(make(lazy=True), steps=4)
     narrow = run(make(lazy=True, state_dtype="bfloat16"), steps=4)
@@ -36,6 +37,7 @@ def test_narrow_state_follows_the_wide_on_every_path(make):
         assert np.abs(ours - exact).max() <= 0.02 * np.abs(exact - first).max()
 
 
+@pytest.mark.full("tensorflow")
 def test_narrow_state_is_half_the_memory_and_resumes_exactly(tmp_path):
     model = small_model(Adam(0.05, lazy=True, state_dtype="bfloat16"))
     fit(model)
@@ -71,6 +73,7 @@ def test_set_weights_converts_a_table_s_narrow_state(order):
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("other", [{"lazy": True}, {"state_dtype": "bfloat16"}], ids="".join)
+@pytest.mark.full("jax")
 def test_a_table_s_narrow_state_loads_as_numbers_elsewhere(other, order, tmp_path):
     def accumulator(model):
         held = model.optimizer.variables[2].numpy()

@@ -25,9 +25,9 @@ def test_a_gradient_reaches_its_rule_in_under_20_frames(as_kernel, monkeypatch):
     owner, name = (talweg.backend.kernels, "update") if as_kernel else (LazyAdam, "rule")
     original = getattr(owner, name)
 
-    def counting(*arguments):
+    def counting(*arguments, **keywords):
         frames.append([f.function for f in inspect.stack(0) if f.filename.startswith(package)])
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     monkeypatch.setattr(owner, name, counting)
     inner = LazyAdam(jit_compile="auto" if as_kernel else False)

@@ -96,6 +96,7 @@ def test_trains_like_the_stock_layer_with_each_keras_optimizer(name):
 
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", [False, in_full(True)])
+@pytest.mark.full("tensorflow", "jax")
 def test_changing_to_a_keras_optimizer_after_a_lazy_one(jit_compile):
     def train(layer, jit_compile):
         model = small_model(LazyAdam(0.1), layer)

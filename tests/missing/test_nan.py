@@ -120,7 +120,7 @@ def test_a_bad_axis_or_shape_is_quoted(call, message):
 
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize(("as_layers", "jit_compile"), [(False, False), (True, True)])
-@pytest.mark.full("torch")
+@pytest.mark.full("jax", "torch")
 def test_in_a_model_with_an_unknown_batch_size(as_layers, jit_compile, tmp_path):
     gappy, plain = keras.Input((3, 3)), keras.Input((1,))
     share = keras.layers.Dense(1, kernel_initializer="zeros", bias_initializer="ones")(plain)

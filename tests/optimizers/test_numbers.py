@@ -4,6 +4,7 @@ import inspect
 import operator
 
 import keras
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -221,12 +222,14 @@ def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacin
             optimizer.apply([gradient], [table])
         assert {v.dtype for v in optimizer.variables if len(v.shape)} <= {"float32"}
     assert keras.backend.standardize_dtype(half.value.dtype) == dtype
-    assert_close([half], [single], atol=0, rtol=spacing / 2)
+    subnormal_spacing = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    assert_close([half], [single], atol=subnormal_spacing / 2, rtol=spacing / 2)
     assert snapshot([half])[0][1, 0] < 0.125
 
 
 @pytest.mark.usefixtures("float64")
 @each(MODELLED)
+@pytest.mark.full("jax")
 def test_float64_weights_keep_double_precision(make):
     options = {"weight_decay": 0.1, "global_clipnorm": 1.1}
     optimizer = make(lazy=True, **options)

@@ -151,6 +151,7 @@ def test_a_variable_without_a_gradient_in_any_micro_batch_stays(cls):
 
 
 @each_kind
+@pytest.mark.full("jax")
 def test_accumulating_parts_count_real_updates_and_scale_together(kind):
     weights = two_weights()
     first = keras.optimizers.SGD(0.5, gradient_accumulation_steps=4)
@@ -197,6 +198,7 @@ def test_one_finite_check_and_one_epoch_clock(kind):
 
 @pytest.mark.parametrize("names", cases(WRAPPER_NAMES, quick=["MovingAverage"]))
 @pytest.mark.parametrize("is_ours", [True, False])
+@pytest.mark.full("tensorflow")
 def test_under_every_wrapper_it_equals_one_optimizer_and_keeps_the_fast_path(names, is_ours):
     options = {"gradient_accumulation_steps": 2} if is_ours else {}
     if is_ours:
@@ -225,6 +227,7 @@ def test_callbacks_find_what_is_within_the_parts():
 
 
 @pytest.mark.parametrize("is_ours", [True, in_full(False)])
+@pytest.mark.full("tensorflow")
 def test_a_saved_model_trains_on_and_holds_each_slot_once(is_ours, tmp_path):
     model = small_model("sgd")
     table, rest = LazyAdam(0.1), keras.optimizers.Adam(STAIRS)

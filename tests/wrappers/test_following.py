@@ -242,6 +242,7 @@ def test_a_watched_variable_is_as_any_other_and_keeps_no_optimizer_alive():
 @pytest.mark.backend("tensorflow")
 @pytest.mark.parametrize("is_built", [False, in_full(True)])
 @pytest.mark.parametrize("kind", ["wrappers", "partition", "addons"])
+@pytest.mark.full
 def test_tensorflow_s_checkpoints_resume_exactly(kind, is_built, tmp_path):
     import tensorflow as tf
 
