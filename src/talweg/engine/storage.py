@@ -22,6 +22,7 @@ from talweg.engine.frozen_state import (
 )
 from talweg.engine.waiting_state import EARLY_POSITIONS, WaitingState
 from talweg.engine.waiting_state import NamedState as NamedState
+from talweg.store.formats.hashing import row_hashes
 
 RATE_IS_LOADED = "The loaded optimizer state sets the learning rate"
 
@@ -148,7 +149,12 @@ class Storage:
 
 
 def _checksums(weights: list[Variable]) -> list[int]:
-    return [zlib.crc32(native.host_bytes(native.read(weight))) for weight in weights]
+    """Through the rows' hashes, which are several times quicker than a CRC of the bytes."""
+    rows = (
+        native.host_bytes(native.read(weight)).reshape(max((*weight.shape, 1)[0], 1), -1)
+        for weight in weights
+    )
+    return [zlib.crc32(row_hashes(each).data) for each in rows]
 
 
 def _difference(shapes: list[tuple[int, ...]], variables: list[Variable]) -> str | None:
