@@ -118,6 +118,7 @@ NATIVE = {"jax": "PyDataset", "tensorflow": "tf.data", "torch": "DataLoader"}[BA
         *(in_full(name, 4) for name in ("arrays", "tf.data of unknown length")),
     ],
 )
+@pytest.mark.filterwarnings("error:Your input ran out")
 def test_each_kind_of_data_goes_on_at_the_next_batch(source, steps_per_execution, tmp_path):
     # One compiled model serves all starts, as only the data's place is in question.
     model = small_model(SGD(0.1, momentum=0.5), steps_per_execution=steps_per_execution)

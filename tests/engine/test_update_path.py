@@ -33,7 +33,7 @@ def test_a_gradient_reaches_its_rule_in_under_20_frames(as_kernel, monkeypatch):
     inner = LazyAdam(jit_compile="auto" if as_kernel else False)
     optimizer = optimizers.LossScaleOptimizer(MovingAverage(inner))
     rows = talweg.Rows(tensor([1], "int32"), tensor([[1, 1]]))
-    compiled_apply(optimizer, [variable(np.ones((3, 2)), name="embeddings")])([rows])
+    compiled_apply(optimizer, [variable(np.ones((3, 2)), name="embeddings")], xla=False)([rows])
     assert frames[-1].count("apply") == 1
     assert len(frames[-1]) < 20, frames[-1]
 

@@ -55,6 +55,30 @@ def test_fine_tuning_a_bert(tmp_path):
     check_resuming(new_model, inputs, tmp_path)
 
 
+class Lengths(keras_hub.models.Preprocessor):
+    """A preprocessor, from text to token ids."""
+
+    def __call__(self, x, y=None, sample_weight=None):
+        import tensorflow as tf
+
+        tokens = tf.stack([tf.strings.length(x)] * 6, axis=1)
+        inputs = {"token_ids": tokens, "segment_ids": tokens * 0, "padding_mask": tokens * 0 + 1}
+        return inputs, y
+
+
+def test_a_task_with_its_preprocessor_and_lora(tmp_path):
+    def new_model():
+        backbone = keras_hub.models.BertBackbone(50, 1, 2, 8, 16, 0.0, max_sequence_length=6)
+        backbone.enable_lora(2)
+        task = keras_hub.models.BertTextClassifier(backbone, 1, Lengths(), dropout=0.01)
+        task.compile(
+            MovingAverage(AdamW(0.01), 0.5), talweg.losses.IgnoreMissing("mse"), metrics=[]
+        )
+        return task
+
+    check_resuming(new_model, ["a" * length for length in range(16)], tmp_path)
+
+
 def pooled_model():
     ids = keras.Input((3,), dtype="int32")
     vectors = keras_rs.layers.FeatureCross()(keras_rs.layers.EmbedReduce(ITEMS, 4)(ids))

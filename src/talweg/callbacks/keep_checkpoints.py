@@ -139,7 +139,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
                 "`KeepCheckpoints.fit` runs in one process. With several, give the callback to "
                 "`model.fit`, after `resume`."
             )
-        feed = feed_for(x, y, checks.integer("seed", seed), fit_arguments)
+        feed = feed_for(model, x, y, checks.integer("seed", seed), fit_arguments)
         listed = keras.tree.flatten(fit_arguments.pop("callbacks", None) or [])
         epochs, verbose = fit_arguments.get("epochs", 1), fit_arguments.get("verbose", "auto")
         run = Run(model, feed, [c for c in listed if c is not self], self, epochs, verbose)
@@ -156,8 +156,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
             else:
                 self._batches, epoch = 0, fit_arguments.get("initial_epoch", 0)
                 x = feed.start(epoch, 0)
-            # A `PyDataset`'s workers would keep what they read for Keras's peek, to serve again.
-            keras_private.build_as_fit_would(model, feed.sample())
+            if getattr(x, "workers", 0):  # they would keep what Keras peeks at, to serve it again
+                keras_private.build_as_fit_would(model, feed.sample())
             self._end_if_signalled()  # there is nothing new to save yet
             self._run = run
             fit_arguments["initial_epoch"] = epochs if run.is_over else epoch

@@ -9,6 +9,7 @@ import keras
 from talweg._core import checks
 from talweg._core.notices import Notices
 from talweg.backend.streams import stream_of
+from talweg.resuming import pipelines
 from talweg.resuming.feed import Feed
 from talweg.resuming.indexed import (
     ArrayBatches,
@@ -21,9 +22,11 @@ from talweg.resuming.indexed import (
 from talweg.resuming.streamed import StreamedFeed
 
 
-def feed_for(x: Any, y: Any, seed: int, arguments: dict[str, Any]) -> Feed:
+def feed_for(model: Any, x: Any, y: Any, seed: int, arguments: dict[str, Any]) -> Feed:
     """Takes the arguments that concern the training data out of `arguments`."""
     inspect.signature(keras.Model.fit).bind(None, x, y, **arguments)  # before anything is read
+    if pipelines.is_pipeline(model):
+        x, y = pipelines.dataset_for(model, x, y, seed, arguments), None
     shuffle, steps = arguments.pop("shuffle", True), arguments.pop("steps_per_epoch", None)
     steps = steps and checks.integer("steps_per_epoch", steps, 1)
     if arguments.get("validation_steps") and _shuffles(arguments.get("validation_data")):

@@ -1,6 +1,8 @@
 """One call of Keras's `fit` that carries a run on from a checkpoint."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import keras
@@ -9,7 +11,7 @@ from talweg._core import keras_private
 from talweg._core.notices import Notices
 from talweg.checkpoints import plain_state
 from talweg.checkpoints.loading import Checkpoint
-from talweg.resuming import callback_state, randomness
+from talweg.resuming import callback_state, pipelines, randomness
 from talweg.resuming.feed import Feed
 
 
@@ -39,6 +41,7 @@ class Run(keras.callbacks.CallbackList):
         self._last_logs: Any = None
         self._restore: Callable[[], None] | None = None
         self._epoch = self._skipped = 0
+        self._quiet = ExitStack()
         self._torch_seed = randomness.torch_seed()
 
     def state(self, is_within_epoch: bool, logs: Any) -> dict[str, Any]:
@@ -72,7 +75,7 @@ class Run(keras.callbacks.CallbackList):
             contents.details.get("metrics", ())
         )
         if not model.built or (self.batch and is_short_of_metrics):
-            keras_private.build_from_batch(model, self.feed.sample())
+            keras_private.build_from_batch(model, pipelines.preprocessed(model, self.feed.sample()))
         checkpoint.check_to_resume(model)
         callback_state.before_resuming(self._others)
 
@@ -134,22 +137,27 @@ class Run(keras.callbacks.CallbackList):
             self.batch = self._skipped + batch + 1
             with randomness.one_at_a_time:
                 super().on_train_batch_end(self._skipped + batch, logs)
+            if not self.feed.has_more(self.batch):
+                # Before 3.16, Keras warns of an epoch that is shorter than the one announced.
+                self._quiet.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Your input ran out of data")
         # On torch, Keras fails if it goes on after an execution that had too few batches.
         was_short = keras.backend.backend() == "torch" and not self.feed.has_more(self.batch - 1)
         if was_short and not self._trained.stop_training:
             self._trained.stop_training = self._is_leaving_epoch = True
 
-    def _go_on_after_leaving(self) -> None:
+    def _after_last_batch(self) -> None:
+        self._quiet.close()
         if self._is_leaving_epoch:
             self._trained.stop_training = self._is_leaving_epoch = False
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._go_on_after_leaving()
+        self._after_last_batch()
         self._seed_torch("test")
         super().on_test_begin(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._go_on_after_leaving()
+        self._after_last_batch()
         self._seed_torch("end")
         self.batch = 0
         super().on_epoch_end(epoch, logs)

@@ -9,7 +9,15 @@ from typing import Any
 
 import tensorflow as tf
 
-_STATEFUL = ("Random", "TruncatedNormal", "Multinomial", "Shuffle", "Assign", "Rng")
+_STATEFUL = (
+    "Random",
+    "TruncatedNormal",
+    "Multinomial",
+    "Shuffle",
+    "AssignVariable",
+    "AssignAdd",
+    "Rng",
+)
 
 
 def is_dataset(source: Any) -> bool:
@@ -67,14 +75,27 @@ def _why_not_reproducible(stage: Any) -> str | None:
         return "it shuffles without a seed. Call `keras.utils.set_random_seed` first"
     if getattr(stage, "_deterministic", None) == "false":
         return "a stage has `deterministic=False`"
+    if operation := stateful_operation(stage):
+        return (
+            f"a function in it has state of its own ({operation}). Use stateless random "
+            "operations, or move the augmentation into the model"
+        )
+    if any("PyFunc" in operation for operation in _operations(stage)):
+        return "it runs Python code. If that is not random, all is well"
+    return None
+
+
+def stateful_operation(stage: Any) -> str | None:
+    """One in the functions of a dataset's last stage."""
+    return next((name for name in _operations(stage) if name.startswith(_STATEFUL)), None)
+
+
+def _operations(stage: Any) -> Iterator[str]:
     for wrapper in stage._functions():
         graph = wrapper.function.graph.as_graph_def()
-        nodes = [*graph.node, *(n for inner in graph.library.function for n in inner.node_def)]
-        if found := next((node.op for node in nodes if node.op.startswith(_STATEFUL)), None):
-            return (
-                f"a function in it has state of its own ({found}). Use stateless random "
-                "operations, or move the augmentation into the model"
-            )
-        if any("PyFunc" in node.op for node in nodes):
-            return "it runs Python code. If that is not random, all is well"
-    return None
+        yield from (node.op for node in graph.node)
+        yield from (node.op for inner in graph.library.function for node in inner.node_def)
+
+
+def samples_of(arrays: Any) -> Any:
+    return tf.data.Dataset.from_tensor_slices(arrays)
