@@ -90,12 +90,13 @@ def loader(**arguments):
     return torch.utils.data.DataLoader(pairs if arguments else Unsized(), 4, **arguments)
 
 
+FORKED = "PyDataset in processes"
 SOURCES = {
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 4},
     "arrays in short epochs": lambda: {"x": X, "y": Y, "batch_size": 3, "steps_per_epoch": 6},
     "PyDataset": lambda: {"x": Shuffling()},
     "PyDataset in threads": lambda: {"x": Shuffling(workers=2)},
-    "PyDataset in processes": lambda: {"x": Shuffling(workers=2, use_multiprocessing=True)},
+    FORKED: lambda: {"x": Shuffling(workers=2, use_multiprocessing=True)},
     "tf.data": lambda: {"x": tf_data()},
     "tf.data, weighted": lambda: {
         "x": tf_data().map(lambda x, y: (x, y * 0)),
@@ -114,7 +115,9 @@ NATIVE = {"jax": "PyDataset", "tensorflow": "tf.data", "torch": "DataLoader"}[BA
     ("source", "steps_per_execution"),
     [
         pytest.param(NATIVE, 1, marks=pytest.mark.stack),
-        *(in_full(name, 1) for name in SOURCES if name != NATIVE),
+        *(in_full(name, 1) for name in SOURCES if name not in (NATIVE, FORKED)),
+        # The threads of JAX and TensorFlow make a fork unsafe.
+        pytest.param(FORKED, 1, marks=[pytest.mark.full, pytest.mark.backend("torch")]),
         *(in_full(name, 4) for name in ("arrays", "tf.data of unknown length")),
     ],
 )
@@ -232,12 +235,12 @@ def test_without_shuffling_it_is_keras_s_own_fit(tmp_path):
 def test_frames_several_outputs_and_text(tmp_path):
     pandas = pytest.importorskip("pandas")
     x = {"frame": pandas.DataFrame({"a": Y[:, 0].astype("float64"), "b": Y[:, 0] > 0})}
-    inputs = {"frame": keras.Input((2,))}
+    inputs = {"frame": keras.Input((2,), name="frame")}
     hidden = inputs["frame"]
     if BACKEND == "tensorflow":
         x["text"], inputs["text"] = (
             np.array(["a", "b"] * 11, object),
-            keras.Input((), dtype="string"),
+            keras.Input((), dtype="string", name="text"),
         )
         words = keras.layers.StringLookup(vocabulary=["a"], output_mode="one_hot")(inputs["text"])
         hidden = keras.layers.Concatenate()([hidden, keras.ops.cast(words, "float32")])

@@ -269,7 +269,8 @@ def torch_module_model():
     import torch
 
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
-    model = keras.Sequential([keras.Input((3,)), keras.layers.TorchModuleWrapper(module)])
+    layers = [keras.layers.Rescaling(0.125), keras.layers.TorchModuleWrapper(module)]
+    model = keras.Sequential([keras.Input((3,)), *layers])
     model.compile("adam", "mse")
     return model
 
@@ -289,6 +290,7 @@ def multi_optimizer_model():
         pytest.param(torch_module_model, marks=pytest.mark.backend("torch")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`model.quantize..`. 1 layer")
 def test_layers_and_optimizers_that_file_their_state_in_ways_of_their_own(make, tmp_path):
     saver, unbroken, resumed = ModelSaver(tmp_path, incremental=True), make(), make()
     for step in (1, 2):
