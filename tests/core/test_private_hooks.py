@@ -66,20 +66,6 @@ def test_keras_builds_from_a_batch():
     assert hasattr(model, "_maybe_symbolic_build") or keras.backend.backend() != "tensorflow"
 
 
-@pytest.mark.backend("jax")
-def test_keras_keeps_jax_s_state_between_steps():
-    model, seen = keras.Sequential([keras.layers.Dense(1)]), []
-    model.compile("sgd", "mse")
-    peek = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: seen.extend(
-            [model._jax_state_synced, *model._jax_state]
-        )
-    )
-    model.fit(keras.ops.ones((1, 1)), keras.ops.ones((1, 1)), verbose=0, callbacks=[peek])
-    kinds = ("trainable", "non_trainable", "optimizer", "metrics")
-    assert set(seen) == {False, *(f"{kind}_variables" for kind in kinds)}
-
-
 def test_keras_hands_a_layer_the_store_of_the_whole_file(tmp_path):
     stores = []
 

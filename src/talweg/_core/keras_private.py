@@ -135,14 +135,6 @@ def build_as_fit_would(model: Any, batch: Any) -> None:
     getattr(model, "_maybe_symbolic_build", model._symbolic_build)(data_batch=batch)
 
 
-def keep_assignments(model: Any) -> None:
-    """After a step that finds no data, JAX's `fit` would undo what was assigned since the last."""
-    if getattr(model, "_jax_state", None) and model._jax_state_synced:
-        state = {name: getattr(model, name, None) for name in model._jax_state}
-        state["optimizer_variables"] = model.optimizer.variables
-        model._jax_state = {name: [v.value for v in own or ()] for name, own in state.items()}
-
-
 def is_detached(optimizer: Any) -> bool:
     """Whether JAX's `fit` holds the state; it never hands it back if its first step fails."""
     return any(variable._value is None for variable in optimizer.variables)

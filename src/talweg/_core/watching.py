@@ -52,6 +52,8 @@ def watch(variable: Variable, watcher: Watcher) -> None:
     """It lasts as long as the watcher does. A plain `tf.Variable` cannot be watched."""
     if not isinstance(variable, keras.Variable):
         return
+    if keras.backend.backend() == "openvino":
+        return  # it never trains, and its variables take no tensors
     if id(variable) not in _watchers:
         _watchers[id(variable)] = weakref.WeakSet()
         weakref.finalize(variable, _watchers.pop, id(variable))

@@ -43,7 +43,9 @@ def capture(
     """The arrays borrow the variables' memory, so they hold only until training goes on."""
     held = optimizers.optimizers_of(model)
     recording = walk.record(model, list(held.values()), not with_optimizer, as_archive)
-    arrays, weights, metrics = recording.arrays, model.weights, model.metrics_variables
+    arrays, weights = recording.arrays, model.weights
+    # Among several workers, reading a metric is a collective, and only the first one saves.
+    metrics = model.metrics_variables if native.process_count(model) == 1 else []
     keys, unclaimed = locate_weights(model, recording)
     for place, variable in enumerate((*weights, *metrics)):
         if id(variable) not in keys:

@@ -63,6 +63,7 @@ def _array_batches(
         if not 0 < (split := math.floor(count * (1 - share))) < count:
             checks.reject("validation_split", share, f"a share that splits {count} samples")
         arguments["validation_data"] = select(arrays, slice(split, None))
-        arrays, count = select(arrays, slice(split)), split
+        arrays = keras.tree.map_structure(lambda x: x if x is None else x[:split], arrays)
+        count = split
     size = arguments.get("batch_size") or (math.ceil(count / steps) if steps else 32)
     return ArrayBatches(arrays, checks.integer("batch_size", size, 1), shuffle, seed)

@@ -125,9 +125,10 @@ class Run(keras.callbacks.CallbackList):
             randomness.seed_torch(randomness.seed_for(self._torch_seed, *place))
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if not self.feed.has_more(self._skipped + batch):  # Keras tries, after a short epoch
-            keras_private.keep_assignments(self._trained)
-            return
+        if not self.feed.has_more(self._skipped + batch):
+            # Keras takes this for the end of the data. A step that found none would still move
+            # TensorFlow's seeds, and on JAX undo what callbacks have assigned since the last.
+            raise StopIteration
         self._seed_torch("batch")
         with randomness.one_at_a_time:
             super().on_train_batch_begin(self._skipped + batch, logs)
