@@ -5,7 +5,7 @@ a watched variable gets a subclass of its class that reports, and is otherwise t
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -64,6 +64,12 @@ def watch(variable: Variable, watcher: Watcher) -> None:
 
 def watchers_of(variable: Variable) -> list[Any]:
     return list(_watchers.get(id(variable), ()))
+
+
+def report_load(variables: Iterable[Variable]) -> None:
+    """Call `after_load` once on each watcher of any of these."""
+    for watcher in {watcher for variable in variables for watcher in watchers_of(variable)}:
+        watcher.after_load()
 
 
 def _listeners(variable: Variable) -> list[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from talweg._core import keras_private
 from talweg._core.notices import Notices
-from talweg._core.watching import own_writes, watchers_of
+from talweg._core.watching import own_writes, report_load
 from talweg.checkpoints import manifest, optimizers, walk
 from talweg.checkpoints.capturing import lora_factors, ready
 from talweg.checkpoints.manifest import optimizer_of
@@ -70,8 +70,7 @@ class Checkpoint:
                     "training goes on from those weights with new factors."
                 )
         if with_optimizer:
-            for watcher in {watcher for weight in model.weights for watcher in watchers_of(weight)}:
-                watcher.after_load()
+            report_load(model.weights)
         seeds = zip(manifest.seed_variables(model), self.contents.manifest["seeds"], strict=True)
         for variable, seed in seeds:
             variable.assign(np.array(seed).astype(variable.dtype))  # the back ends' dtypes differ

@@ -8,7 +8,7 @@ file. Nothing of the model is changed for that.
 import json
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import numpy as np
 
 from talweg._core import keras_private
 from talweg.backend import Variable, native
-from talweg.store.formats.contents import MEMBERS, Array, Contents, bytes_array
+from talweg.store.formats.contents import MEMBERS, Array, Contents, LazyArrays, bytes_array
 from talweg.store.formats.keras_file import WEIGHTS_MEMBER
 
 _MODEL, _UNREACHED = "model", "unreached_optimizers"
@@ -129,23 +129,6 @@ def _members(path: Path, is_compiled: bool) -> dict[str, Array]:
     return {MEMBERS + name: bytes_array(content) for name, content in members.items()}
 
 
-class _Reading(Mapping[str, Array]):
-    def __init__(self, arrays: Mapping[str, Array], keys: dict[str, str]) -> None:
-        self._arrays, self._keys = arrays, keys
-
-    def __getitem__(self, name: str) -> Array:
-        return self._arrays[self._keys[name]]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-
 def replay(contents: Contents, model: Any, optimizers: Sequence[Any], are_hidden: bool) -> None:
     """As `model.load_weights` would, from a file with these contents."""
     groups: dict[str | None, dict[str, str]] = {group: {} for group in contents.layer_names}
@@ -153,16 +136,16 @@ def replay(contents: Contents, model: Any, optimizers: Sequence[Any], are_hidden
         path, separator, name = f"/{key}".rpartition("/vars/")
         groups.setdefault((path + separator).strip("/"), {})[name] = key
 
+    def group_for(path: str) -> LazyArrays:
+        keys = groups.get(_group_at(path), {})
+        return LazyArrays(list(keys), lambda name: contents.arrays[keys[name]])
+
     def has_path(path: str) -> bool:
         prefix = (_group_at(path) or "").removesuffix("vars")
         return any(str(group).startswith(prefix) for group in groups)
 
     def divert(store: Any) -> None:
-        keras_private.divert_store(
-            store,
-            get=lambda path: _Reading(contents.arrays, groups.get(_group_at(path), {})),
-            has_path=has_path,
-        )
+        keras_private.divert_store(store, get=group_for, has_path=has_path)
 
     with tempfile.TemporaryDirectory() as scratch:
         h5py.File(empty := str(Path(scratch, "empty.weights.h5")), "w").close()

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from talweg._core.watching import own_writes, watchers_of
+from talweg._core.watching import own_writes, report_load
 from talweg.checkpoints import optimizers
 from talweg.checkpoints.moving import Source, assign
 from talweg.store.formats.contents import Contents
@@ -37,8 +37,7 @@ def load_state(
             if move or value.shape == shape:
                 assign(slot, value, move)
                 loaded += 1
-    for watcher in {watcher for weight in model.weights for watcher in watchers_of(weight)}:
-        watcher.after_load()
+    report_load(model.weights)
     return f"{loaded} of its {len(now['owners'])} variables loaded"
 
 

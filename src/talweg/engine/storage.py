@@ -11,7 +11,7 @@ import numpy as np
 from talweg._core import keras_private
 from talweg._core.notices import Notices
 from talweg._core.variables import path_of
-from talweg._core.watching import own_writes, watchers_of
+from talweg._core.watching import own_writes, report_load, watchers_of
 from talweg.backend import Variable, native
 from talweg.engine import rounding
 from talweg.engine.frozen_state import (
@@ -140,8 +140,7 @@ class Storage:
             for variable, value in zip(variables, saved[4 * has_scaler :], strict=True):
                 variable.assign(rounding.converted(value, variable.dtype))
         if _APART not in keys:
-            for watcher in {watcher for variable in variables for watcher in watchers_of(variable)}:
-                watcher.after_load()
+            report_load(variables)
         self._optimizer.load_named_state({k: np.array(store[k]) for k in keys if not k.isdigit()})
         if has_scaler:
             self._notices.warn(_SCALER_LOST)
