@@ -5,8 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core import keras_private, keras_versions
-from talweg._core.watching import own_writes
+from talweg._core import keras_versions
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import own_writes
 from talweg.backend import Tensor, native
 
 

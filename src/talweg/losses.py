@@ -4,7 +4,8 @@ from typing import Any, Self
 
 import keras
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg._core.serialization import constructor_config, deserialized, register
 from talweg.backend import Tensor, native
 from talweg.missing import gaps, kinds

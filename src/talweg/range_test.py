@@ -10,10 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
 from talweg._core.held_optimizers import optimizers_of, standing_in
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.notices import TalwegWarning
-from talweg._core.watching import own_writes
 from talweg.optimizers.copying import fresh_copy, unbuilt_copy
 from talweg.resuming import randomness
 from talweg.schedules.plotting import new_axes

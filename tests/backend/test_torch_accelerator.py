@@ -115,7 +115,7 @@ def test_the_ids_of_all_tables_are_checked_in_one_wait(make):
 )
 @pytest.mark.full
 def test_waits_do_not_grow_with_the_tables(names, monkeypatch):
-    monkeypatch.setattr(talweg.engine.accumulation, "is_large", lambda _: True)
+    monkeypatch.setattr(talweg.engine.chain.accumulation, "is_large", lambda _: True)
 
     def new_optimizer():
         inner = LazyAdam(WARMUP, state_dtype="bfloat16", gradient_accumulation_steps=2)
@@ -210,7 +210,7 @@ def test_a_device_s_path_gives_the_same_numbers(make, as_if_on_a_device):
 
 @each_in_full({name: ALL[name] for name in ALL if "Prodigy" not in name}, quick=[NESTED])
 def test_and_the_same_under_fit_with_accumulation(make, as_if_on_a_device, monkeypatch):
-    monkeypatch.setattr(talweg.engine.accumulation, "is_large", lambda _: True)
+    monkeypatch.setattr(talweg.engine.chain.accumulation, "is_large", lambda _: True)
 
     def weights():
         return fit(small_model(make(lazy=True, gradient_accumulation_steps=2)), size=22)

@@ -10,7 +10,7 @@ import pytest
 import talweg
 from support.arrays import native_sparse, variable
 from talweg._core import keras_versions
-from talweg.callbacks.preemption import running_fit
+from talweg._core.keras_hooks.callers import running_fit
 
 pytestmark = pytest.mark.stack
 SOURCE = Path(talweg.__file__).parent

@@ -22,7 +22,7 @@ ROWS = 12
 
 @pytest.fixture(autouse=True)
 def every_table_is_large(monkeypatch):
-    monkeypatch.setattr(talweg.engine.accumulation, "is_large", lambda _: True)
+    monkeypatch.setattr(talweg.engine.chain.accumulation, "is_large", lambda _: True)
 
 
 def rows(ids, scale):

@@ -13,7 +13,7 @@ from support.arrays import assert_close, assert_identical, compiled_apply, tenso
 from support.catalogue import NESTED, wrap
 from talweg import optimizers
 from talweg.engine import RuleOptimizer, native
-from talweg.engine.context import Context
+from talweg.engine.chain.context import Context
 from talweg.optimizers import SGD, EpochClock, LazyAdam, Lookahead, MovingAverage
 
 STAIRS = keras.optimizers.schedules.PiecewiseConstantDecay([0, 1], [1.0, 0.5, 0.25])

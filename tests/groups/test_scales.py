@@ -139,7 +139,7 @@ def test_tables_of_different_groups_share_one_kernel():
     rows = talweg.Rows(keras.ops.convert_to_tensor(np.int32([1])), tensor(np.ones((1, 3))))
     compiled_apply(optimizer, tables, xla=False)([rows] * 3)
     assert [table[:2, 0].tolist() for table in snapshot(tables)] == [[1, 0.875], [1, 1], [1, 0.5]]
-    if talweg.engine.row_steps.library.why_unavailable() is None:
+    if talweg.kernels.library.why_unavailable() is None:
         reasons = {path.reason for path in optimizer.table_paths()}
         assert reasons <= {None, talweg.backend.row_kernels.NOT_ON_CPU}
 

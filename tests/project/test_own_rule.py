@@ -148,7 +148,7 @@ def test_a_taken_key_from_prepare_gets_a_warning(name):
 @pytest.mark.once
 def test_the_page_lists_the_keys_that_are_taken():
     assert names_at("Keys of `step.shared`") == step_module.ENGINES_NAMES
-    engine = "".join(file.read_text() for file in Path(step_module.__file__).parent.glob("*.py"))
+    engine = "".join(file.read_text() for file in Path(step_module.__file__).parent.rglob("*.py"))
     assert names_at("Keys of `step.traits`") == set(
         re.findall(r'traits(?:\.get\(|\[)"(\w+)', engine)
     )

@@ -8,7 +8,7 @@ import pytest
 
 import talweg
 from talweg.engine import RuleOptimizer
-from talweg.engine.parts import SPANNING_OPTIONS
+from talweg.engine.chain.parts import SPANNING_OPTIONS
 from talweg.wrappers.base import OptimizerWrapper
 
 EXPORTED = {name: getattr(talweg.optimizers, name) for name in talweg.optimizers.__all__}

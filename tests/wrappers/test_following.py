@@ -11,7 +11,7 @@ import talweg
 from support.arrays import assert_close, assert_identical, snapshot, tensor, variable
 from support.catalogue import NESTED, cases, in_full, wrap
 from support.models import batch_norm_model, data, fit, small_model
-from talweg._core.watching import watchers_of
+from talweg._core.keras_hooks.watching import watchers_of
 from talweg.callbacks import UseAverages
 from talweg.checkpoints import ModelSaver
 from talweg.optimizers import SGD, Adam, LazyAdam, Lookahead, MovingAverage, Partition

@@ -18,7 +18,7 @@ from support.arrays import (
 from support.catalogue import cases, in_full, wrap
 from support.models import data, fit, small_model
 from talweg import Rows, TalwegWarning
-from talweg.engine.dense_steps import DenseSteps
+from talweg.engine.update.dense import DenseSteps
 from talweg.optimizers import (
     SGD,
     Adam,
@@ -73,7 +73,7 @@ INNER = {
 @pytest.mark.parametrize("steps", [None, 3])
 @pytest.mark.parametrize("make", cases(INNER, quick={"lazy"}))
 def test_the_norm_is_that_of_the_update_before_clipping(make, steps, monkeypatch):
-    monkeypatch.setattr(talweg.engine.accumulation, "is_large", lambda _: True)
+    monkeypatch.setattr(talweg.engine.chain.accumulation, "is_large", lambda _: True)
     optimizer, plain = (make(gradient_accumulation_steps=steps, loss_scale_factor=8) for _ in "ab")
     optimizer, weights, plain_weights = Monitored(optimizer), new_variables(), new_variables()
     apply = compiled_apply(optimizer, weights, xla=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 
 _DEEPEST = 3  # of the containers in an attribute
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
-from talweg._core.callers import running
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.callers import running
 from talweg.backend import Tensor, Variable, native
 
 VERSION = tuple(int(part) for part in keras.version().split(".")[:2])

@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable
 
 # Libraries write their own, and those share no base class: `LlamaLayerNorm`, `RmsNorm2d`.

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable
 
 

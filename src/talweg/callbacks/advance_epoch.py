@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from talweg.engine.building import build_optimizer
-from talweg.engine.epochs import EpochCounting
+from talweg._core.building import build_optimizer
+from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.nesting import find_all
 
 

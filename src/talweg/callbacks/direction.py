@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import TalwegWarning
 from talweg.checkpoints import ModelSaver
 from talweg.store.folder import stored_mode

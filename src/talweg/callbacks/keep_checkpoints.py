@@ -7,8 +7,9 @@ from typing import Any
 
 import keras
 
-from talweg._core import checks, keras_private
-from talweg._core.callers import running_fit
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.callers import running_fit
 from talweg.backend import native
 from talweg.callbacks.direction import AutoModeSaver
 from talweg.callbacks.preemption import Ending, Preemption

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.building import build_optimizer
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import Notices
 from talweg.callbacks.readings import Gauges, Reading
-from talweg.engine.building import build_optimizer
 
 
 class LogOptimizer(keras.callbacks.Callback):

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from talweg._core.callers import running_fit
 from talweg._core.interrupts import intercept
+from talweg._core.keras_hooks.callers import running_fit
 
 
 class Preemption:

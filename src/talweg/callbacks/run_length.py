@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private, keras_versions
-from talweg._core.callers import running_fit
+from talweg._core import keras_versions
+from talweg._core.building import build_optimizer
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.callers import running_fit
 from talweg._core.notices import Notices
-from talweg.engine.building import build_optimizer
-from talweg.engine.rate import as_float
+from talweg.engine.chain.rate import as_float
 from talweg.schedules.spanning import Span, SpanningSchedule, spans_within, without_length
 from talweg.wrappers.clocks import Clock, schedules_of
 from talweg.wrappers.nesting import unwrapped

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 
 from talweg._core import checks
+from talweg._core.building import build_optimizer
 from talweg._core.notices import TalwegWarning
 from talweg.batch_norm import refresh_batch_norm
 from talweg.callbacks.trained_part import TrainedPart
-from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.building import build_optimizer
+from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
 from talweg.wrappers.nesting import find_all, unwrapped
 

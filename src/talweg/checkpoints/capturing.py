@@ -7,12 +7,13 @@ import keras
 import ml_dtypes
 import numpy as np
 
-from talweg._core import keras_private, keras_versions
+from talweg._core import keras_versions
+from talweg._core.building import build_optimizer
 from talweg._core.held_optimizers import optimizers_of
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable, native
 from talweg.checkpoints import manifest, optimizers, plain_state, spans, walk
 from talweg.checkpoints.walk import Recording, borrowed
-from talweg.engine.building import build_optimizer
 from talweg.store.formats.contents import DETAILS, OWN, Contents, json_array, merged_weight
 
 

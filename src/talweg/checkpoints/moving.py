@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable
-from talweg.engine import rounding
+from talweg.engine.state import rounding
 from talweg.store.formats.contents import Array
 
 Shape = tuple[int, ...]

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from talweg._core import keras_private
 from talweg._core.held_optimizers import optimizers_of
+from talweg._core.keras_hooks import keras_private
 from talweg._core.strategies import strategy_scope
 from talweg.backend import Variable
 from talweg.checkpoints.manifest import classes_of, shape_difference
-from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.slots import owners_of
+from talweg.engine.facade.base import RowAwareOptimizer
+from talweg.engine.state.slots import owners_of
 
 Description = dict[str, Any]
 WEIGHTS_ALONE = "`restore(model, candidate, with_optimizer=False)` loads the weights alone"

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from talweg._core import checks
+from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.notices import TalwegWarning
 from talweg._core.variables import plain_number
-from talweg._core.watching import own_writes
 from talweg.backend import native
 from talweg.checkpoints import soup
 from talweg.checkpoints.capturing import ready_to_save

@@ -17,7 +17,7 @@ import h5py
 import keras
 import numpy as np
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable, native
 from talweg.store.formats.contents import MEMBERS, Array, Contents, LazyArrays, bytes_array
 from talweg.store.formats.keras_file import WEIGHTS_MEMBER

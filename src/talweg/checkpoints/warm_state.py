@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from talweg._core.watching import own_writes, report_load
+from talweg._core.keras_hooks.watching import own_writes, report_load
 from talweg.checkpoints import optimizers
 from talweg.checkpoints.moving import Source, assign
 from talweg.store.formats.contents import Contents

@@ -14,7 +14,7 @@ from talweg.config import garden, partitions
 from talweg.config.fields import model_of
 from talweg.config.kinds import Family, Kind, unnamed
 from talweg.engine import RuleOptimizer
-from talweg.engine.epochs import EpochCounting
+from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.nesting import find
 
 Constructor = TypeVar("Constructor", bound=Callable[..., Any])

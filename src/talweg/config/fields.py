@@ -23,7 +23,7 @@ from pydantic import (
 
 from talweg._core import checks
 from talweg.engine import Options, RuleOptimizer
-from talweg.engine.base import RowAwareOptimizer
+from talweg.engine.facade.base import RowAwareOptimizer
 
 
 def _number(value: Any) -> Any:

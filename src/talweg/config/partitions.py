@@ -8,7 +8,7 @@ from talweg import optimizers
 from talweg._core import checks
 from talweg.config.fields import Block, Nested, NonNegative, Period, Real
 from talweg.config.kinds import Kind
-from talweg.engine.rate import is_schedule
+from talweg.engine.chain.rate import is_schedule
 from talweg.schedules.combinators import Scaled
 
 

@@ -7,15 +7,18 @@ from typing import Any, ClassVar, Self, Unpack
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import Notices
 from talweg._core.serialization import constructor_config, deserialized
 from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import clipping, ema, tables
-from talweg.engine.accumulation import Accumulation
-from talweg.engine.context import Context, Outcome, Pairs
-from talweg.engine.exclusions import DecayExclusions
+from talweg.engine import tables
+from talweg.engine.chain import clipping
+from talweg.engine.chain.accumulation import Accumulation
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.rate import Rate
+from talweg.engine.facade.exclusions import DecayExclusions
+from talweg.engine.facade.settings import is_same
 from talweg.engine.gradients import (
     CheckedRows,
     Gradient,
@@ -24,7 +27,6 @@ from talweg.engine.gradients import (
     rows_or_dense,
     standardize,
 )
-from talweg.engine.group_scales import GroupScales
 from talweg.engine.groups import Group
 from talweg.engine.options import (
     ELEMENT_WISE_OPTIONS,
@@ -33,14 +35,14 @@ from talweg.engine.options import (
     checked_learning_rate,
     checked_options,
 )
-from talweg.engine.parameter import Parameter, Update
-from talweg.engine.rate import Rate
-from talweg.engine.row_steps import merged
 from talweg.engine.rule import Rule
-from talweg.engine.rule_steps import RuleSteps
-from talweg.engine.settings import is_same
-from talweg.engine.storage import NamedState
+from talweg.engine.state.storage import NamedState
 from talweg.engine.tables import TablePath, with_slow_paths
+from talweg.engine.update import ema
+from talweg.engine.update.parameter import Parameter, Update
+from talweg.engine.update.rows import merged
+from talweg.engine.update.scales import GroupScales
+from talweg.engine.update.stage import RuleSteps
 
 _BUILT_IN = ("lazy", "state_dtype", "gradient_accumulation_steps")
 

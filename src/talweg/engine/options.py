@@ -7,7 +7,8 @@ from typing import Any, TypeAlias, TypedDict
 import keras
 
 from talweg._core import checks
-from talweg.engine import fusion, tables
+from talweg.engine import tables
+from talweg.engine.update import plans as fusion
 
 LearningRate: TypeAlias = float | Callable[..., Any]
 """A number, a `LearningRateSchedule`, or a function without arguments."""

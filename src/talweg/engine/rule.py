@@ -3,11 +3,11 @@
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import clipping
-from talweg.engine.base import RowAwareOptimizer
+from talweg.engine.chain import clipping
+from talweg.engine.chain.outside_reads import followed
+from talweg.engine.chain.rate import is_schedule, scheduled
+from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.gradients import Gradient
-from talweg.engine.outside_reads import followed
-from talweg.engine.rate import is_schedule, scheduled
 from talweg.engine.step import State, Step, Traits
 
 

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import keras
 from keras.optimizers import LossScaleOptimizer
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg._core.variables import path_of
 from talweg.backend import Variable, native
-from talweg.engine.adapter import KerasMultiOptimizer, stage_of
-from talweg.engine.context import Context
+from talweg.engine.chain.context import Context
+from talweg.engine.chain.foreign import KerasMultiOptimizer, stage_of
+from talweg.engine.chain.rate import as_float
 from talweg.engine.optimizer import RuleOptimizer
-from talweg.engine.rate import as_float
 from talweg.engine.rule import current_value
 
 _HEADER = ("Groups", "Variables", "Size", "Scale", "Rate", "Decay", "Algorithm", "Path", "Example")

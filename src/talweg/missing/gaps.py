@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Tensor, native
 
 

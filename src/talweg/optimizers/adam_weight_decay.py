@@ -7,7 +7,7 @@ from talweg._core import checks
 from talweg._core.paths import path_matches
 from talweg._core.serialization import register
 from talweg.backend import Variable
-from talweg.engine import clipping
+from talweg.engine.chain import clipping
 from talweg.engine.gradients import Gradient
 from talweg.engine.options import LearningRate
 from talweg.engine.step import Traits

@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core import keras_private, keras_versions
+from talweg._core import keras_versions
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable
-from talweg.engine.adapter import stage_of
-from talweg.engine.partitioned import PartitionedOptimizer
-from talweg.engine.parts import SPANNING_OPTIONS
-from talweg.engine.rate import as_float, is_schedule
+from talweg.engine.chain.foreign import stage_of
+from talweg.engine.chain.parts import SPANNING_OPTIONS
+from talweg.engine.chain.rate import as_float, is_schedule
+from talweg.engine.facade.partitioned import PartitionedOptimizer
 from talweg.optimizers.muon import Muon
 from talweg.schedules.spanning import over_a_run_of
 from talweg.wrappers.lookahead import Lookahead

@@ -10,9 +10,9 @@ from talweg._core import checks
 from talweg._core.paths import no_match_message
 from talweg._core.serialization import register
 from talweg.backend import Variable
-from talweg.engine.adapter import checked_inner
-from talweg.engine.partitioned import PartitionedOptimizer
-from talweg.engine.parts import SPANNING_OPTIONS
+from talweg.engine.chain.foreign import checked_inner
+from talweg.engine.chain.parts import SPANNING_OPTIONS
+from talweg.engine.facade.partitioned import PartitionedOptimizer
 from talweg.engine.selection import Selection
 
 

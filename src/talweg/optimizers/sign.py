@@ -8,8 +8,8 @@ from talweg._core import checks
 from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import Options, RuleOptimizer, State, Step
+from talweg.engine.chain.rate import scheduled
 from talweg.engine.options import LearningRate
-from talweg.engine.rate import scheduled
 from talweg.optimizers.moments import moving_average
 
 SignDecay = Callable[[Tensor], Tensor]

@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import callbacks
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import Notices
 
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {

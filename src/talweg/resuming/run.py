@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import Notices
 from talweg.checkpoints import plain_state
 from talweg.checkpoints.loading import Checkpoint

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import keras
 
-from talweg._core import keras_private
-from talweg._core.callers import running
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.callers import running
 from talweg._core.notices import Notices
 from talweg.backend import Tensor, native
-from talweg.engine.rate import as_float, is_schedule
+from talweg.engine.chain.rate import as_float, is_schedule
 from talweg.schedules.base import Schedule
 
 _ANY_LENGTH = 2**24  # the first value is the same in every long run

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.clipping import global_norm
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain.clipping import global_norm
+from talweg.engine.chain.context import Context, Outcome, Pairs
 from talweg.engine.gradients import TouchedRows, along_rows, as_dense, scaled
 
 

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg._core.keywords import argument_names, meant
 from talweg._core.serialization import constructor_config, deserialized
 from talweg.backend import Tensor, Variable
-from talweg.engine import clipping
-from talweg.engine.adapter import KerasMultiOptimizer, checked_inner, stage_of
-from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.context import Context, Outcome, Pairs, SharedAverages
+from talweg.engine.chain import clipping
+from talweg.engine.chain.context import Context, Outcome, Pairs, SharedAverages
+from talweg.engine.chain.foreign import KerasMultiOptimizer, checked_inner, stage_of
+from talweg.engine.chain.stage import Stage
+from talweg.engine.facade.base import RowAwareOptimizer
+from talweg.engine.facade.released_hooks import ReleasedWrapperHooks
+from talweg.engine.facade.settings import setting_names
 from talweg.engine.options import Options
-from talweg.engine.released_hooks import ReleasedWrapperHooks
-from talweg.engine.settings import setting_names
-from talweg.engine.stage import Stage
 from talweg.wrappers.nesting import find as find
 from talweg.wrappers.nesting import unwrapped as unwrapped
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from talweg._core import keras_private
 from talweg._core.held_optimizers import optimizers_of
-from talweg.engine.epochs import EpochCounting
-from talweg.engine.rate import is_schedule
-from talweg.engine.stage import Stage
+from talweg._core.keras_hooks import keras_private
+from talweg.engine.chain.rate import is_schedule
+from talweg.engine.chain.stage import Stage
+from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.nesting import parts_of
 
 

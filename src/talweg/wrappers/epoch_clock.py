@@ -3,7 +3,7 @@
 from typing import Any
 
 from talweg._core.serialization import register
-from talweg.engine.epochs import EpochCounting
+from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.nesting import find
 

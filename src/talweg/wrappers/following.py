@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
-from talweg._core import keras_private
-from talweg._core.watching import Watcher, own_writes, watch, watchers_of
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import Watcher, own_writes, watch, watchers_of
 from talweg.backend import Tensor, Variable, native
 
 

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.context import Context, Outcome, Pairs
-from talweg.engine.released_hooks import own_stage
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.facade.released_hooks import own_stage
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.following import Follower, overwrite
 

@@ -10,10 +10,10 @@ from talweg._core import checks
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.context import Context, Outcome, Pairs
-from talweg.engine.epochs import EpochCounting
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.facade.epochs import EpochCounting
 from talweg.engine.gradients import scaled
-from talweg.engine.storage import NamedState
+from talweg.engine.state.storage import NamedState
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.nesting import find
 from talweg.wrappers.skip_non_finite import SkipNonFinite, all_finite

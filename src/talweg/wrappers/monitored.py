@@ -8,13 +8,13 @@ import keras
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, kernels, native
-from talweg.engine.clipping import global_norm
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain.clipping import global_norm
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.parts import Parts
+from talweg.engine.chain.stage import Stage
 from talweg.engine.gradients import CheckedRows, TouchedRows, is_sparse, standardize, values_of
-from talweg.engine.parts import Parts
-from talweg.engine.row_steps import merged, why_no_kernel
 from talweg.engine.rule import Rule
-from talweg.engine.stage import Stage
+from talweg.engine.update.rows import merged, why_no_kernel
 from talweg.wrappers.accumulated_norm import AccumulatedNorm
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.transformed import Transformed

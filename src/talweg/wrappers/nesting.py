@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from talweg.engine.partitioned import PartitionedOptimizer
+from talweg.engine.facade.partitioned import PartitionedOptimizer
 
 Found = TypeVar("Found")
 

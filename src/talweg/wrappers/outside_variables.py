@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.variables import path_of
 from talweg.backend import Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
-from talweg.engine.outside_reads import OutsideReads
+from talweg.engine.chain.outside_reads import OutsideReads
 
 
 class OutsideVariables(OutsideReads):

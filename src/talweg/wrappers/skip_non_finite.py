@@ -9,12 +9,12 @@ from typing import Any
 import keras
 
 from talweg._core import checks
+from talweg._core.keras_hooks.watching import Watcher, watch
 from talweg._core.serialization import register
-from talweg._core.watching import Watcher, watch
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain.context import Context, Outcome, Pairs
 from talweg.engine.gradients import values_of
-from talweg.engine.storage import NamedState
+from talweg.engine.state.storage import NamedState
 from talweg.wrappers.base import OptimizerWrapper
 
 

@@ -7,7 +7,7 @@ from talweg._core import checks
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten, working_dtype
 from talweg.backend import Variable, native
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain.context import Context, Outcome, Pairs
 from talweg.engine.gradients import checked, scaled, standardize
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.outside_variables import OutsideVariables

@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
 from talweg.wrappers.nesting import find_all
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.variables import path_of, widest_dtype
-from talweg._core.watching import own_writes
 from talweg.addons.keras2.methods import LegacyMethods, Variables
 from talweg.backend import Tensor, Variable, native
 

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import keras
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg.addons.keras2.configs import revived
 from talweg.addons.keras2.numbers import converted
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.tapes import taped_gradients
-from talweg.engine.rate import as_float
-from talweg.engine.settings import setting_names
-from talweg.engine.slots import owners_of
+from talweg.engine.chain.rate import as_float
+from talweg.engine.facade.settings import setting_names
+from talweg.engine.state.slots import owners_of
 
 OptimizerMixin: Any = keras.optimizers.Optimizer if TYPE_CHECKING else object
 

@@ -13,8 +13,8 @@ from talweg._core.notices import Notices
 from talweg._core.serialization import register_as
 from talweg.addons.keras2.configs import revived
 from talweg.backend import Tensor, native
-from talweg.engine.outside_reads import followed
-from talweg.engine.rate import as_float
+from talweg.engine.chain.outside_reads import followed
+from talweg.engine.chain.rate import as_float
 
 Class = TypeVar("Class", bound=type)
 

@@ -11,10 +11,10 @@ from talweg.addons.keras2.methods import with_legacy_moments
 from talweg.addons.keras2.numbers import Hyper, Number, Reading, as_source, may_vary
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import State, Step
-from talweg.engine.context import Context
-from talweg.engine.parameter import Parameter
-from talweg.engine.released_hooks import overrides
+from talweg.engine.chain.context import Context
+from talweg.engine.facade.released_hooks import overrides
 from talweg.engine.rule import current_value
+from talweg.engine.update.parameter import Parameter
 
 _MOMENTA = ("beta_1", "beta_2", "momentum")
 _CYCLED = ("beta_1", "momentum")  # one-cycle callbacks set these at every batch

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.addons.keras2.growing import Growing
 from talweg.addons.keras2.methods import slots_in
 from talweg.backend import Tensor, Variable, native

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 
 from talweg import optimizers
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg._core.paths import path_matches
 from talweg._core.serialization import deserialized, register_as
 from talweg._core.variables import working_dtype
@@ -21,7 +22,7 @@ from talweg.addons.keras2.rules import AddonsRule
 from talweg.addons.optimizers.lazy_adam import LazyAdam
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import RuleOptimizer, Step
-from talweg.engine.base import RowAwareOptimizer
+from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.options import LearningRate, checked_learning_rate
 from talweg.engine.rule import current_value
 from talweg.engine.step import Traits

@@ -10,8 +10,8 @@ from talweg._core.serialization import deserialized, register_as
 from talweg._core.variables import path_of
 from talweg.addons.keras2.methods import LegacyMethods
 from talweg.backend import Variable
-from talweg.engine.adapter import checked_inner
-from talweg.engine.partitioned import PartitionedOptimizer
+from talweg.engine.chain.foreign import checked_inner
+from talweg.engine.facade.partitioned import PartitionedOptimizer
 
 
 @dataclass

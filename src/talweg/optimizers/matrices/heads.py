@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.layers import is_normalization
 from talweg.optimizers.matrices.reading import could_be_matrix, own_layouts
 

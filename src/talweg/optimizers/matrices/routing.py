@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import keras
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg._core.layers import own_weights
 from talweg._core.paths import path_matches, some_paths
 from talweg._core.variables import path_of

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import keras
 
 from talweg._core.interrupts import uninterrupted
+from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.variables import working_dtype
-from talweg._core.watching import own_writes
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import released_hooks
-from talweg.engine.context import Context, Outcome, Pairs, SharedAverages
-from talweg.engine.fusion import Fusion, checked_jit_compile
+from talweg.engine.chain.context import Context, Outcome, Pairs, SharedAverages
+from talweg.engine.facade import released_hooks
 from talweg.engine.gradients import TouchedRows, standardize, values_of
-from talweg.engine.row_steps import why_no_kernel
-from talweg.engine.storage import NamedState
+from talweg.engine.state.storage import NamedState
+from talweg.engine.update.plans import Fusion, checked_jit_compile
+from talweg.engine.update.rows import why_no_kernel
 from talweg.wrappers.averaging.non_trainable import NonTrainableValues
 from talweg.wrappers.averaging.weight_average import Average, catch_up_by_kernel
 from talweg.wrappers.base import OptimizerWrapper

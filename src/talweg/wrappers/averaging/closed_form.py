@@ -7,8 +7,8 @@ from types import MappingProxyType
 from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import FusedJob
-from talweg.engine.context import SharedAverages
-from talweg.engine.settings import fingerprint
+from talweg.engine.chain.context import SharedAverages
+from talweg.engine.facade.settings import fingerprint
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
 from talweg.wrappers.averaging.weight_average import Average
 

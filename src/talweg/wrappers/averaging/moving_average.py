@@ -9,7 +9,7 @@ import numpy as np
 from talweg._core import checks
 from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain.context import Context, Outcome, Pairs
 from talweg.wrappers.averaging.closed_form import ClosedFormAverage
 
 _NEVER = 2**30  # a step that no run reaches, and that int32 can still add to

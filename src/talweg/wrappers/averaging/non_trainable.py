@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core.watching import Watcher, own_writes, watch
+from talweg._core.keras_hooks.watching import Watcher, own_writes, watch
 from talweg.backend import Tensor, Variable
-from talweg.engine.storage import NamedState
+from talweg.engine.state.storage import NamedState
 
 
 class NonTrainableValues(Watcher):

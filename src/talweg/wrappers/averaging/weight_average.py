@@ -8,7 +8,7 @@ from typing import TypeAlias
 from talweg.backend import Tensor, Variable, kernels, native
 from talweg.backend.row_kernels import RowJob
 from talweg.engine.gradients import along_rows
-from talweg.engine.row_steps import constants_of
+from talweg.engine.update.rows import constants_of
 from talweg.kernels.program import Recorder, Traced
 
 Share: TypeAlias = Callable[[Tensor, Tensor, str], Tensor]

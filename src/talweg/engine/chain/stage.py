@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from talweg.backend import Tensor, Variable
-from talweg.engine.context import Context, Outcome, Pairs
-from talweg.engine.rate import Rate
-from talweg.engine.storage import NamedState
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.rate import Rate
+from talweg.engine.state.storage import NamedState
 from talweg.engine.tables import TablePath
 
 

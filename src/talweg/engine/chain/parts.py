@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from talweg._core import checks, keras_private
+from talweg._core import checks
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import Notices
 from talweg._core.variables import is_overwritten, working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import clipping
-from talweg.engine.accumulation import Accumulation
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain import clipping
+from talweg.engine.chain.accumulation import Accumulation
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.rate import scale_together
+from talweg.engine.chain.stage import Stage
 from talweg.engine.gradients import as_dense, scaled, standardize
 from talweg.engine.options import checked_options
-from talweg.engine.parameter import Parameter, Update
-from talweg.engine.rate import scale_together
-from talweg.engine.stage import Stage
-from talweg.engine.storage import NamedState
+from talweg.engine.state.storage import NamedState
 from talweg.engine.tables import TablePath, with_slow_paths
+from talweg.engine.update.parameter import Parameter, Update
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.scopes import current_stateless_scope
 

@@ -7,17 +7,19 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private, keras_versions
+from talweg._core import keras_versions
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import Notices
 from talweg._core.variables import widest_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import ema, released_hooks
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.parts import Part, Parts
+from talweg.engine.chain.rate import Rate
+from talweg.engine.chain.stage import Stage
+from talweg.engine.facade import released_hooks
 from talweg.engine.gradients import Rows, standardize
-from talweg.engine.parts import Part, Parts
-from talweg.engine.rate import Rate
-from talweg.engine.stage import Stage
-from talweg.engine.storage import NamedState
+from talweg.engine.state.storage import NamedState
+from talweg.engine.update import ema
 
 
 def stage_of(optimizer: Any) -> Stage:

@@ -5,11 +5,11 @@ from typing import Any
 
 from talweg._core import checks
 from talweg.backend import Tensor, Variable
-from talweg.engine.adapter import checked_inner, stage_of
-from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.context import Context, Outcome, Pairs
-from talweg.engine.parts import Part, Parts, checked_spanning_option
-from talweg.engine.stage import Stage
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.foreign import checked_inner, stage_of
+from talweg.engine.chain.parts import Part, Parts, checked_spanning_option
+from talweg.engine.chain.stage import Stage
+from talweg.engine.facade.base import RowAwareOptimizer
 
 
 class PartitionedOptimizer(RowAwareOptimizer):

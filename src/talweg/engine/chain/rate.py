@@ -6,13 +6,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core import checks, keras_private, keras_versions
+from talweg._core import checks, keras_versions
+from talweg._core.keras_hooks import keras_private
 from talweg._core.variables import fetched
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import CompiledSettings
-from talweg.engine.context import Context
-from talweg.engine.outside_reads import followed
-from talweg.engine.storage import NamedState
+from talweg.engine.chain.context import Context
+from talweg.engine.chain.outside_reads import followed
+from talweg.engine.state.storage import NamedState
 
 
 def is_schedule(source: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from talweg.backend import Variable
-from talweg.engine.slots import owners_of
+from talweg.engine.state.slots import owners_of
 
 FROZEN_WEIGHTS = "frozen_weights"
 """In a file: places among the weights that the optimizer was built with."""

@@ -14,11 +14,11 @@ from functools import cache
 from types import MappingProxyType
 from typing import Any, cast
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import Function
-from talweg.engine.context import Context, Outcome, Pairs
-from talweg.engine.stage import Stage
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.stage import Stage
 
 _HOOKS = (
     *("apply", "apply_pairs", "quiet_tables", "settle", "rate_scope"),

@@ -9,19 +9,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import announce_load, own_writes
 from talweg._core.keywords import SuggestsKeywords
 from talweg._core.notices import Notices
 from talweg._core.variables import layout_like, path_of, widest_dtype, working_dtype
-from talweg._core.watching import announce_load, own_writes
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import rounding
-from talweg.engine.context import Context, Pairs
+from talweg.engine.chain.context import Context, Pairs
+from talweg.engine.facade.released_hooks import ReleasedHooks, own_stage, waiting_context
+from talweg.engine.facade.settings import is_same, setting_names
 from talweg.engine.gradients import Rows, checked
 from talweg.engine.options import LearningRate
-from talweg.engine.released_hooks import ReleasedHooks, own_stage, waiting_context
-from talweg.engine.settings import is_same, setting_names
-from talweg.engine.storage import Storage
+from talweg.engine.state import rounding
+from talweg.engine.state.storage import Storage
 from talweg.engine.tables import TablePath, with_slow_paths
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from talweg.backend import Tensor, Variable, kernels, native
 from talweg.backend.row_kernels import RowJob
-from talweg.engine import settings
-from talweg.engine.context import Pairs
+from talweg.engine.chain.context import Pairs
+from talweg.engine.facade import settings
 from talweg.engine.gradients import CheckedRows, TouchedRows
-from talweg.engine.parameter import BoundRule, Parameter, Update
-from talweg.engine.set_steps import SetSteps
 from talweg.engine.step import Step
+from talweg.engine.update.numbers import SetSteps
+from talweg.engine.update.parameter import BoundRule, Parameter, Update
 from talweg.kernels import library
 from talweg.kernels.buffers import MOST_ROWS
 from talweg.kernels.program import NotRowWiseError, Program, Recorder, Traced

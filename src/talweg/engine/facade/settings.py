@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg.engine.released_hooks import overrides, per_class
+from talweg.engine.facade.released_hooks import overrides, per_class
 
 _PLAIN = (bool, int, float, str, type(None))
 _DEEPEST = 4  # of a setting's containers and attributes

@@ -7,13 +7,13 @@ import keras
 
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import FusedJob
-from talweg.engine import settings
-from talweg.engine.context import SharedAverages
-from talweg.engine.fusion import Fusion
+from talweg.engine.chain.context import SharedAverages
+from talweg.engine.facade import settings
 from talweg.engine.gradients import TouchedRows
-from talweg.engine.parameter import Parameter, Update
-from talweg.engine.set_steps import SetSteps
 from talweg.engine.step import Step
+from talweg.engine.update.numbers import SetSteps
+from talweg.engine.update.parameter import Parameter, Update
+from talweg.engine.update.plans import Fusion
 
 
 class DenseSteps:

@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any
 
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import ema
-from talweg.engine.caution import cautious
-from talweg.engine.constraints import RowConstraints
-from talweg.engine.context import Context, SharedAverages
-from talweg.engine.dense_steps import DenseSteps
+from talweg.engine.chain.context import Context, SharedAverages
 from talweg.engine.gradients import CheckedRows, TouchedRows
-from talweg.engine.parameter import BoundRule, Update
-from talweg.engine.preparation import check_names, next_steps
-from talweg.engine.row_steps import RowSteps
-from talweg.engine.set_steps import SetSteps
 from talweg.engine.step import DECAY_SHARE, FINAL_SCALE, RATE_SCALE, State, Step
+from talweg.engine.update import ema
+from talweg.engine.update.constraints import RowConstraints
+from talweg.engine.update.dense import DenseSteps
+from talweg.engine.update.formula import cautious
+from talweg.engine.update.numbers import SetSteps
+from talweg.engine.update.parameter import BoundRule, Update
+from talweg.engine.update.preparation import check_names, next_steps
+from talweg.engine.update.rows import RowSteps
 
 
 class RuleSteps:

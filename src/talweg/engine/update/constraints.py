@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import constraints
 
-from talweg._core import keras_private
-from talweg._core.watching import Watcher, watch
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import Watcher, watch
 from talweg.backend import Tensor, Variable, native
 
 _BY_NORM = (constraints.MaxNorm, constraints.UnitNorm, constraints.MinMaxNorm)

@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import Watcher, watch
 from talweg._core.variables import path_of
-from talweg._core.watching import Watcher, watch
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.scopes import current_stateless_scope
 

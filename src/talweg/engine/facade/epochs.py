@@ -6,8 +6,8 @@ from typing import Any
 from talweg._core import checks
 from talweg._core.variables import plain_number
 from talweg.backend import Variable, native
-from talweg.engine.base import RowAwareOptimizer
-from talweg.engine.context import Context, Outcome, Pairs
+from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.facade.base import RowAwareOptimizer
 
 
 class EpochCounting(RowAwareOptimizer):

@@ -3,14 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Tensor, native
-from talweg.engine.context import Context
+from talweg.engine.chain.context import Context
+from talweg.engine.facade.released_hooks import overrides, own_stage
 from talweg.engine.gradients import TouchedRows, along_rows
-from talweg.engine.parameter import Update
-from talweg.engine.released_hooks import overrides, own_stage
 from talweg.engine.rule import Rule, current_value
-from talweg.engine.set_steps import SetSteps
 from talweg.engine.step import (
     DECAY_SHARE,
     ENGINES_NAMES,
@@ -20,6 +18,8 @@ from talweg.engine.step import (
     State,
     Step,
 )
+from talweg.engine.update.numbers import SetSteps
+from talweg.engine.update.parameter import Update
 
 
 def next_steps(optimizer: Any, updates: list[Update], context: Context) -> tuple[SetSteps, State]:

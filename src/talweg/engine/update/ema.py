@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.parameter import Parameter
+from talweg.engine.update.parameter import Parameter
 
 
 def update_averages(

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine import rounding
 from talweg.engine.gradients import CheckedRows, Gradient, TouchedRows, along_rows
 from talweg.engine.rule import Slot
+from talweg.engine.state import rounding
 from talweg.engine.step import State, Traits
 
 BoundRule: TypeAlias = Callable[[Tensor, Tensor, State], tuple[Tensor, State]]

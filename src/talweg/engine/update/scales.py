@@ -11,7 +11,7 @@ from talweg._core.notices import Notices
 from talweg._core.paths import no_match_message
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.groups import DECAY, Group, checked_groups
-from talweg.engine.waiting_state import NamedState
+from talweg.engine.state.waiting import NamedState
 
 _STATE_NAME = "group_scales"
 _MEMBERS = "group_members"  # a checksum for each group, so that no group gets another's scales

@@ -8,20 +8,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.watching import own_writes, report_load, watchers_of
 from talweg._core.notices import Notices
 from talweg._core.variables import path_of
-from talweg._core.watching import own_writes, report_load, watchers_of
 from talweg.backend import Variable, native
-from talweg.engine import rounding
-from talweg.engine.frozen_state import (
+from talweg.engine.state import rounding
+from talweg.engine.state.frozen import (
     FROZEN_POSITIONS,
     FROZEN_WEIGHTS,
     describe_frozen,
     without_places,
 )
-from talweg.engine.waiting_state import EARLY_POSITIONS, WaitingState
-from talweg.engine.waiting_state import NamedState as NamedState
+from talweg.engine.state.waiting import EARLY_POSITIONS, WaitingState
+from talweg.engine.state.waiting import NamedState as NamedState
 from talweg.store.formats.hashing import row_hashes
 
 RATE_IS_LOADED = "The loaded optimizer state sets the learning rate"

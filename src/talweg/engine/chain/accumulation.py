@@ -12,12 +12,12 @@ from typing import Any
 
 import keras
 
-from talweg._core import keras_private
+from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import is_large
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.context import Context
+from talweg.engine.chain.context import Context
 from talweg.engine.gradients import Gradient, TouchedRows, along_rows
-from talweg.engine.parameter import Parameter, Update
+from talweg.engine.update.parameter import Parameter, Update
 
 
 @dataclass

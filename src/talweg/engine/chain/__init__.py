@@ -1,0 +1,1 @@
+"""The stages that an update passes through, and what they hand to each other."""

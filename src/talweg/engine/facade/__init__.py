@@ -1,0 +1,1 @@
+"""The Keras classes: arguments, settings and the life of their state. Each holds a stage."""

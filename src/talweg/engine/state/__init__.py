@@ -1,0 +1,1 @@
+"""Creating, storing and loading the variables of an optimizer."""
