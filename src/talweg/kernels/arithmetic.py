@@ -20,8 +20,8 @@ _COMPARISONS = {
     "greater_equal": ">=",
     "equal": "==",
 }
-# LLVM's `maximum` and `minimum` pass a NaN on, as the frameworks' do.
-_INTRINSICS = {"absolute": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "maximum", "minimum")}
+_EXTREMES = {"maximum": ">", "minimum": "<"}
+_INTRINSICS = {"absolute": "fabs"} | {name: name for name in ("sqrt", "floor", "ceil")}
 _FROM_C = {"power": "powf"} | {
     name: f"{name}f" for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
 }
@@ -35,6 +35,8 @@ def _operate(code: Writer, operation: str, arguments: list[Any]) -> Any:
     if operation in _INTRINSICS:
         suffix = f"v{LANES}f32" if type == VECTOR else "f32"
         return code.call(f"llvm.{_INTRINSICS[operation]}.{suffix}", type, arguments)
+    if operation in _EXTREMES:
+        return _extreme(code, _EXTREMES[operation], *arguments)
     if operation in _FROM_C:
         return _call_c(code, _FROM_C[operation], arguments)
     if operation in _COMPARISONS:
@@ -44,6 +46,15 @@ def _operate(code: Writer, operation: str, arguments: list[Any]) -> Any:
     if operation == "where":
         return builder.select(builder.fcmp_ordered("!=", arguments[0], type(None)), *arguments[1:])
     raise ValueError(f"No kernel has this operation. Received: operation={operation!r}")
+
+
+def _extreme(code: Writer, comparison: str, first: Any, second: Any) -> Any:
+    """It passes a NaN on, as the frameworks do. On x86, LLVM 15 aborts at `llvm.maximum`."""
+    builder = code.builder
+    first_wins = builder.or_(
+        builder.fcmp_ordered(comparison, first, second), builder.fcmp_unordered("uno", first, first)
+    )
+    return builder.select(first_wins, first, second)
 
 
 def _call_c(code: Writer, name: str, arguments: list[Any]) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 from talweg.kernels.buffers import MESSAGES, Buffer, Status
 from talweg.kernels.program import Purpose
 
-_OLDEST_LLVMLITE = (0, 45)
+_OLDEST_LLVMLITE = (0, 44)
 _PROCESSORS = ("x86_64", "aarch64", "arm64")
 
 
