@@ -34,6 +34,9 @@ class RowKernels(Protocol):
     def why_not(self, table: Variable) -> str | None:
         """Why no kernel can reach this table's memory in the current scope."""
 
+    def why_not_compiled(self, program: Program) -> str | None:
+        """Load the kernel that `update` would use, or say why that fails. Either is remembered."""
+
     def translate(
         self, function: Callable[..., list[Tensor]], recorder: Recorder, inputs: Sequence[Value]
     ) -> list[Operand]:

@@ -1,5 +1,10 @@
-"""Compiling a kernel with LLVM, keeping it on disk, and loading it."""
+"""Compiling a kernel with LLVM, keeping it on disk, and loading it.
 
+LLVM reports few faults of a load: it hands out an address that crashes the process when it is
+called. So each of those is looked for here, and raised.
+"""
+
+import ctypes
 import hashlib
 import os
 import tempfile
@@ -7,43 +12,62 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding, ir
 
-from talweg.kernels.entry import write_entry
-from talweg.kernels.program import MEASURE, Program, Purpose
-from talweg.kernels.tasks import MeasureRows, MergeRows, Task, UpdateRows
-from talweg.kernels.xla import write_handler
-
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
-def loaded(program: Purpose, xla_version: tuple[int, int] | None) -> Any:
-    def write(module: Any) -> None:
-        task: Task = MeasureRows() if program == MEASURE else MergeRows()
-        if isinstance(program, Program):
-            task = UpdateRows(program)
-        write_entry(module, task)
-        if xla_version is not None:
-            write_handler(module, xla_version, task.is_in_place)
+class _Compiled(NamedTuple):
+    """Machine code, and the names of the C library's functions that it calls."""
 
-    return engine_for((program, xla_version), write)
+    imports: list[str]
+    machine_code: bytes
 
 
-def engine_for(identity: object, write: Callable[[Any], None]) -> Any:
-    """It holds the code that `write` puts in a module, for as long as it lives."""
+class LoadedCode:
+    """One copy of a module in executable memory, which lasts as long as this object.
+
+    Attributes:
+        address: That of the function `entry`.
+    """
+
+    def __init__(self, compiled: _Compiled, entry: str) -> None:
+        machine = _new_machine()
+        binding.check_jit_execution()
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        if missing := [name for name in compiled.imports if not binding.address_of_symbol(name)]:
+            raise RuntimeError(f"this process lacks the C functions {missing}")
+        file = binding.ObjectFileRef.from_data(compiled.machine_code)
+        if not file:
+            raise RuntimeError("LLVM cannot read the machine code")
+        self._engine.add_object_file(file)
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(entry)
+        if not self.address:
+            raise RuntimeError(f"the machine code lacks the function {entry!r}")
+
+    def set(self, name: str, value: int) -> None:
+        """Give a `Writer.parameter` its value."""
+        address = self._engine.get_global_value_address(name)
+        if not address:
+            raise RuntimeError(f"the machine code lacks the parameter {name!r}")
+        ctypes.c_int64.from_address(address).value = value
+
+
+def load(identity: object, write: Callable[[Any], None], entry: str) -> LoadedCode:
+    """The code that `write` puts in a module. `identity` stands for it in the cache."""
     key = repr((identity, _toolchain())).encode()
     path = _cache_folder() / f"{hashlib.sha256(key).hexdigest()}.kernel"
-    machine_code = _read(path, key)
-    if machine_code is None:
-        machine_code = _compiled(write)
-        _write(path, key, machine_code)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
-    engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
-    engine.finalize_object()
-    return engine
+    if cached := _read(path, key):
+        with suppress(RuntimeError):  # then the file is replaced
+            return LoadedCode(cached, entry)
+    compiled = _compiled(write)
+    code = LoadedCode(compiled, entry)
+    _write(path, key, compiled)
+    return code
 
 
 @cache
@@ -67,7 +91,7 @@ def _new_machine() -> Any:
     return target.create_target_machine(name, features, codemodel="jitdefault", jit=True)
 
 
-def _compiled(write: Callable[[Any], None]) -> bytes:
+def _compiled(write: Callable[[Any], None]) -> _Compiled:
     machine, source = _new_machine(), ir.Module()
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
     write(source)
@@ -77,7 +101,9 @@ def _compiled(write: Callable[[Any], None]) -> bytes:
     options.loop_unrolling = options.loop_vectorization = False  # the loops are short, and vectors
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    declared = [function.name for function in module.functions if function.is_declaration]
+    imports = [name for name in declared if not name.startswith("llvm.")]
+    return _Compiled(imports, bytes(machine.emit_object(module)))
 
 
 def _cache_folder() -> Path:
@@ -85,20 +111,22 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("TALWEG_CACHE_DIR") or caches / "talweg")
 
 
-def _read(path: Path, key: bytes) -> bytes | None:
+def _read(path: Path, key: bytes) -> _Compiled | None:
     """Only a whole file that is the user's own is run."""
     with suppress(OSError), path.open("rb") as file:
-        digest, machine_code = file.read(_DIGEST_SIZE), file.read()
+        digest, content = file.read(_DIGEST_SIZE), file.read()
         is_own = os.fstat(file.fileno()).st_uid == os.getuid()
-        if is_own and digest == hashlib.sha256(key + machine_code).digest():
-            return machine_code
+        if is_own and digest == hashlib.sha256(key + content).digest():
+            imports, _, machine_code = content.partition(b"\n")
+            return _Compiled(imports.decode().split(), machine_code)
     return None
 
 
-def _write(path: Path, key: bytes, machine_code: bytes) -> None:
+def _write(path: Path, key: bytes, compiled: _Compiled) -> None:
     """Where nothing can be written, the next process compiles again."""
+    content = " ".join(compiled.imports).encode() + b"\n" + compiled.machine_code
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(key + machine_code).digest() + machine_code)
+            file.write(hashlib.sha256(key + content).digest() + content)
         os.replace(file.name, path)

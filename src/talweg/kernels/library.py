@@ -4,17 +4,21 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import struct
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from talweg.kernels.buffers import MESSAGES, Buffer, Status
-from talweg.kernels.program import Purpose
+from talweg.kernels.program import MEASURE, MERGE, Program, Purpose
+
+if TYPE_CHECKING:
+    from talweg.kernels.compiler import LoadedCode
 
 _OLDEST_LLVMLITE = (0, 44)
 _PROCESSORS = ("x86_64", "aarch64", "arm64")
@@ -22,13 +26,45 @@ _PROCESSORS = ("x86_64", "aarch64", "arm64")
 
 @cache
 def why_unavailable() -> str | None:
+    """Why no kernel can run in this process. If there is no reason, `MERGE` and `MEASURE` can."""
+    return _why_not_tried() or failure()
+
+
+@cache
+def failure() -> str | None:
+    """Why llvmlite does not work, although the extra `fast` is installed on a known system.
+
+    This loads all the code that is the same for every rule, so none of it can fail in a step.
+    """
+    if _why_not_tried():
+        return None
+    return why_load_fails(lambda: (kernel_for(MERGE), kernel_for(MEASURE), _load_xla_handler()))
+
+
+@cache
+def why_not_compiled(program: Program) -> str | None:
+    """Why `kernel_for` fails for this program. One that has failed is not tried again."""
+    return why_unavailable() or why_load_fails(partial(kernel_for, program))
+
+
+def why_load_fails(load: Callable[[], object]) -> str | None:
+    try:
+        load()
+    except Exception as error:  # a broken installation can raise anything
+        summary = str(error).strip().partition("\n")[0]
+        return f"a kernel cannot be compiled or loaded ({type(error).__name__}: {summary})"
+    return None
+
+
+def _why_not_tried() -> str | None:
     if os.name != "posix" or platform.machine() not in _PROCESSORS or sys.maxsize < 2**32:
         return "kernels need Linux or macOS on a 64-bit x86 or Arm processor"
     try:
         version = metadata.version("llvmlite")
     except metadata.PackageNotFoundError:
         return "talweg's extra `fast` is not installed"
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_LLVMLITE:
+    numbers = re.match(r"(\d+)\.(\d+)", str(version))  # a build from source may have none
+    if numbers and tuple(map(int, numbers.groups())) < _OLDEST_LLVMLITE:
         return f"llvmlite {version} is older than talweg's extra `fast` asks for"
     return None
 
@@ -62,17 +98,18 @@ class Kernel:
 
     Attributes:
         name: The same in every process for the same program.
-        xla_handler: Its address, if it was asked for.
+        address: That of its `entry.ENTRY`.
     """
 
-    def __init__(self, program: Purpose, xla_version: tuple[int, int] | None) -> None:
-        from talweg.kernels import compiler, entry, xla
+    def __init__(self, program: Purpose) -> None:
+        from talweg.kernels import compiler, entry, tasks
 
-        self._engine = compiler.loaded(program, xla_version)
+        task = tasks.task_for(program)
+        self._code = compiler.load(program, partial(entry.write_entry, task=task), entry.ENTRY)
         self.name = f"talweg_rows_{hashlib.sha256(repr(program).encode()).hexdigest()[:16]}"
+        self.address, self.is_in_place = self._code.address, task.is_in_place
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
-        self._run: Any = signature(self._engine.get_function_address(entry.ENTRY))
-        self.xla_handler = self._engine.get_function_address(xla.HANDLER) if xla_version else None
+        self._run: Any = signature(self.address)
 
     def run(self, buffers: Sequence[Buffer[int]]) -> None:
         """The caller vouches for the addresses, and keeps their memory alive."""
@@ -84,22 +121,44 @@ class Kernel:
             raise ValueError(f"{MESSAGES[status]} Received: {[b[1:] for b in buffers]}")
 
 
-_kernels: dict[Any, Kernel] = {}
+# Code is never unloaded, as a compiled step may hold its address.
+_kernels: dict[Purpose, Kernel] = {}
+_xla_handlers: list[object] = []
 
 
-def kernel_for(program: Purpose, xla_version: tuple[int, int] | None = None) -> Kernel:
-    """A kernel is never unloaded, as a compiled step may hold its address."""
-    key = program, xla_version
-    return _kernels.get(key) or _kernels.setdefault(key, Kernel(*key))
+def kernel_for(program: Purpose) -> Kernel:
+    return _kernels.get(program) or _kernels.setdefault(program, Kernel(program))
+
+
+def new_xla_handler(kernel: Kernel, version: tuple[int, int]) -> int:
+    """The address by which this version of XLA's interface can call the kernel."""
+    from talweg.kernels import xla
+
+    code = _load_xla_handler()
+    values = kernel.address, kernel.is_in_place, *version
+    for name, value in zip(xla.PARAMETERS, values, strict=True):
+        code.set(name, value)
+    _xla_handlers.append(code)
+    return code.address
+
+
+def _load_xla_handler() -> "LoadedCode":
+    from talweg.kernels import compiler, xla
+
+    return compiler.load(xla.HANDLER, xla.write_handler, xla.HANDLER)
 
 
 @cache
-def row_sums_kernel() -> Any:
-    """See `row_sums.ENTRY`. The caller vouches for the addresses."""
-    from talweg.kernels import compiler, row_sums
+def row_sums_kernel() -> Callable[..., int] | None:
+    """See `row_sums.ENTRY`; None if it cannot be had. The caller vouches for the addresses."""
+    if _why_not_tried():
+        return None
+    try:
+        from talweg.kernels import compiler, row_sums
 
-    engine = compiler.engine_for(row_sums.ENTRY, row_sums.write_row_sums)
-    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
-    function: Any = signature(engine.get_function_address(row_sums.ENTRY))
-    function.engine = engine  # which holds the code
-    return function
+        code = compiler.load(row_sums.ENTRY, row_sums.write_row_sums, row_sums.ENTRY)
+    except Exception:  # NumPy gives the same hashes
+        return None
+    function: Any = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(code.address)
+    function.code = code  # which must live as long
+    return cast(Callable[..., int], function)

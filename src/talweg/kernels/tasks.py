@@ -10,7 +10,7 @@ from talweg.kernels import buffers
 from talweg.kernels.arithmetic import RowArithmetic
 from talweg.kernels.buffers import DTYPE_CODES, Buffer
 from talweg.kernels.merging import Merger, row_address
-from talweg.kernels.program import Extent, Program
+from talweg.kernels.program import MEASURE, Extent, Program, Purpose
 from talweg.kernels.vectors import FLOAT_SIZE, LANES, Chunk, for_each_chunk, prefetch
 from talweg.kernels.writer import FLOAT, INT32, Int, Integers
 
@@ -78,6 +78,12 @@ class Task(Protocol):
 
     def write(self, call: Call, table: Table, merger: Merger, found: Int) -> None:
         """The code for the `found` rows that the merger has listed."""
+
+
+def task_for(purpose: Purpose) -> Task:
+    if isinstance(purpose, Program):
+        return UpdateRows(purpose)
+    return MeasureRows() if purpose == MEASURE else MergeRows()
 
 
 class UpdateRows:

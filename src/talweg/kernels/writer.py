@@ -119,6 +119,12 @@ class Writer:
     def local_integers(self, count: int) -> Integers:
         return Integers(self.address_of(self.local(ir.ArrayType(INT64, count))))
 
+    def parameter(self, name: str) -> Int:
+        """A value that is no part of the cached code; see `compiler.LoadedCode.set`."""
+        variable = ir.GlobalVariable(self.module, INT64, name)
+        variable.initializer = INT64(0)
+        return Int(self, self.builder.load(variable))
+
     def select(self, condition: Int, then: Int | int, otherwise: Int | int) -> Int:
         options = self.integer(then).value, self.integer(otherwise).value
         return Int(self, self.builder.select(condition.value, *options))
@@ -164,6 +170,10 @@ class Writer:
         """On the 64-bit systems that have kernels, these are passed as pointers and ints are."""
         value = self.call(name, result, [self.integer(argument).value for argument in arguments])
         return Int(self, self.builder.sext(value, INT64) if result is INT32 else value)
+
+    def call_address(self, address: Int, *arguments: Int) -> Int:
+        function = self.pointer(address, ir.FunctionType(INT64, [INT64] * len(arguments)))
+        return Int(self, self.builder.call(function, [argument.value for argument in arguments]))
 
     def allocate(self, size: Int) -> Int:
         """The address is 0 if there is no memory."""

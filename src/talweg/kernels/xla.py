@@ -6,11 +6,13 @@ from typing import Any
 from llvmlite import ir
 
 from talweg.kernels.buffers import MESSAGES, Buffer, Status
-from talweg.kernels.entry import ENTRY
 from talweg.kernels.writer import INT32, INT64, Int, Integers, Writer
 
 HANDLER = "handle_xla_call"
 """For a kernel that works in place, the last arguments must be the results' own buffers."""
+
+PARAMETERS = "kernel_address", "is_in_place", "major_version", "minor_version"
+"""The handler is compiled once. Each kernel loads a copy, and sets these."""
 
 _METADATA_EXTENSION, _EXECUTE_STAGE, _BUFFER_TYPE, _INTERNAL_ERROR = 1, 3, 1, 13
 _UNKNOWN_LAYOUT = "XLA calls talweg's row kernel in an unknown way. Pass `jit_compile=False`."
@@ -63,14 +65,15 @@ class _View:
         return self["struct_size"] >= self.known_size()
 
 
-def write_handler(module: Any, version: tuple[int, int], is_in_place: bool) -> None:
+def write_handler(module: Any) -> None:
     code = Writer(module, HANDLER, 1)
     frame = _View(_Frame, code.arguments[0])
-    _answer_metadata_query(code, frame, version)
+    kernel, is_in_place, major, minor = map(code.parameter, PARAMETERS)
+    _answer_metadata_query(code, frame, (major, minor))
     arguments, results = frame.inner("args"), frame.inner("rets")
     with code.when(~frame.is_large_enough()):
         _fail(code, frame, _UNKNOWN_LAYOUT)
-    given = arguments["size"] - results["size"] if is_in_place else arguments["size"]
+    given = arguments["size"] - code.select(is_in_place.differs(0), results["size"], 0)
     is_known = arguments.has_known_size() & results.has_known_size()
     with code.when(~(is_known & frame["stage"].equals(_EXECUTE_STAGE) & (given >= 0))):
         _fail(code, frame, _UNKNOWN_LAYOUT)
@@ -83,7 +86,7 @@ def write_handler(module: Any, version: tuple[int, int], is_in_place: bool) -> N
         before, after = _item(arguments, given + place), _item(results, place)
         with code.when(before["data"].differs(after["data"])):
             _fail(code, frame, _UNKNOWN_LAYOUT)
-    status = _run(code, arguments, given, results)
+    status = _run(code, kernel, arguments, given, results)
     for failure, message in MESSAGES.items():
         with code.when(status.equals(failure.value)):
             _fail(code, frame, message)
@@ -94,7 +97,7 @@ def _item(items: _View, place: Int) -> _View:
     return _View(_Buffer, Integers(items["items"])[place])
 
 
-def _run(code: Writer, arguments: _View, given: Int, results: _View) -> Int:
+def _run(code: Writer, kernel: Int, arguments: _View, given: Int, results: _View) -> Int:
     count, size = given + results["size"], len(Buffer._fields)
     descriptions, status = code.allocate(count * size * 8), code.cell(Status.NO_MEMORY.value)
     with code.when(descriptions.differs(0)):
@@ -102,7 +105,7 @@ def _run(code: Writer, arguments: _View, given: Int, results: _View) -> Int:
             with code.counting(length) as place:
                 for field, value in enumerate(_described(code, _item(items, place))):
                     Integers(descriptions)[(place + start) * size + field] = value
-        status.set(code.call_with_integers(ENTRY, descriptions, count))
+        status.set(code.call_address(kernel, descriptions, count))
         code.release(descriptions)
     return status.get()
 
@@ -117,7 +120,7 @@ def _described(code: Writer, buffer: _View) -> Buffer[Int]:
     return Buffer(buffer["data"], buffer["dtype"], rows.get(), width.get(), width.get())
 
 
-def _answer_metadata_query(code: Writer, frame: _View, version: tuple[int, int]) -> None:
+def _answer_metadata_query(code: Writer, frame: _View, version: tuple[Int, Int]) -> None:
     extension = _View(_Extension, frame["extension"])
     with code.when(extension.address.differs(0)):  # noqa: SIM117 (the second reads through it)
         with code.when(extension["type"].equals(_METADATA_EXTENSION)):
@@ -140,5 +143,4 @@ def _fail(code: Writer, frame: _View, message: str) -> None:
     error["struct_size"], error["extension"] = error.known_size(), 0
     error["message"], error["code"] = code.address_of(stored), _INTERNAL_ERROR
     create = _View(_Api, frame["api"])["create_error"]
-    function = code.pointer(create, ir.FunctionType(INT64, [INT64]))
-    code.finish(Int(code, code.builder.call(function, [error.address.value])))
+    code.finish(code.call_address(create, error.address))

@@ -5,7 +5,7 @@ The tables are both arguments and results of the call, so XLA copies any that is
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from talweg.backend import row_kernels
 from talweg.backend.jax import translation, versions
 from talweg.backend.jax.settings import is_tracing
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
+from talweg.kernels import library
 from talweg.kernels.buffers import MERGE_OUTPUTS
 from talweg.kernels.library import kernel_for, thread_count
 from talweg.kernels.program import MEASURE, MERGE, Program, Purpose
@@ -29,15 +30,29 @@ def why_not(table: Variable) -> str | None:
         return row_kernels.SHARDED
     if not is_tracing():
         return "on JAX, kernels run only within a compiled step"
-    return versions.why_interface_is_unknown()
+    return _why_no_target(MERGE) or _why_no_target(MEASURE)
+
+
+def why_not_compiled(program: Program) -> str | None:
+    return library.why_not_compiled(program) or _why_no_target(program)
 
 
 @cache
 def _target(program: Purpose) -> str:
-    kernel = kernel_for(program, versions.foreign_interface())
-    capsule = jax.ffi.pycapsule(ctypes.c_void_p(kernel.xla_handler))
+    kernel = kernel_for(program)
+    handler = library.new_xla_handler(kernel, versions.foreign_interface())
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler))
     jax.ffi.register_ffi_target(kernel.name, capsule, platform="cpu")
     return kernel.name
+
+
+def _why_no_target(program: Purpose) -> str | None:
+    return versions.why_interface_is_unknown() or _why_registering_fails(program)
+
+
+@cache
+def _why_registering_fails(program: Purpose) -> str | None:
+    return library.why_load_fails(partial(_target, program))
 
 
 def _call(program: Purpose, results: list[Any], arguments: list[Any]) -> list[Tensor]:

@@ -11,11 +11,13 @@ from talweg.backend import row_kernels
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.backend.tensorflow import translation
 from talweg.backend.tensorflow.variables import resource_of, share_reads, tracing_for_xla
+from talweg.kernels import library
 from talweg.kernels.buffers import buffer_of
 from talweg.kernels.library import kernel_for, thread_count
 from talweg.kernels.program import MEASURE, MERGE
 
 translate = translation.translate
+why_not_compiled = library.why_not_compiled
 
 
 def why_not(table: Variable) -> str | None:

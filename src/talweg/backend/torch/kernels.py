@@ -10,11 +10,13 @@ from talweg.backend import row_kernels
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 from talweg.backend.torch import devices, translation
+from talweg.kernels import library
 from talweg.kernels.buffers import DTYPE_CODES, Buffer, buffer_of
 from talweg.kernels.library import kernel_for, thread_count
 from talweg.kernels.program import MEASURE, MERGE
 
 translate = translation.translate
+why_not_compiled = library.why_not_compiled
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

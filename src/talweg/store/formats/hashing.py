@@ -36,8 +36,8 @@ def row_hashes(array: Array) -> Array:
         return _one_hash(flat.data)
     rows, hashes = flat.reshape(len(array), -1), np.empty(len(array), "uint64")
     hash_rows: Any = _hash_rows
-    if array.nbytes >= _SMALLEST_FOR_KERNEL and _suits_kernel(rows):
-        hash_rows = partial(_hash_rows_by_kernel, library.row_sums_kernel())
+    if _suits_kernel(rows) and (kernel := library.row_sums_kernel()):
+        hash_rows = partial(_hash_rows_by_kernel, kernel)
     threads = min(library.thread_count(), array.nbytes // _SMALLEST_FOR_KERNEL)
     if threads < 2:
         hash_rows(rows, hashes)
@@ -78,7 +78,7 @@ def _hash_rows(rows: Array, hashes: Array) -> None:
 
 def _suits_kernel(rows: Array) -> bool:
     is_in_words = rows.shape[1] % 8 == 0 and rows.ctypes.data % 8 == 0
-    return is_in_words and library.why_unavailable() is None
+    return is_in_words and rows.nbytes >= _SMALLEST_FOR_KERNEL
 
 
 def _hash_rows_by_kernel(kernel: Any, rows: Array, hashes: Array) -> None:
