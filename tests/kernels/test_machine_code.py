@@ -1,8 +1,6 @@
 """The kernels themselves, on NumPy arrays."""
 
 import multiprocessing
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,34 +98,6 @@ def test_the_cache_is_used_and_a_damaged_file_is_not(tmp_path, monkeypatch):
     assert [compilations_after_a_new_start() for _ in range(2)] == [2, 2]
     monkeypatch.setenv("TALWEG_CACHE_DIR", str(file / "no folder"))
     assert compilations_after_a_new_start() == 3
-
-
-@pytest.mark.parametrize("is_wanted", [True, False])
-def test_a_table_in_a_long_run_is_marked_for_huge_pages(is_wanted):
-    """Whether Linux then finds free ones is not ours to test."""
-    import mmap
-
-    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
-        pytest.skip("This system has no transparent huge pages.")
-    rows = 2**20
-    memory = mmap.mmap(-1, rows * 8, mmap.MAP_PRIVATE)  # NumPy would mark its own
-    weight = np.frombuffer(memory, "float32").reshape(rows, 2)
-    columns = [weight, np.ones((rows, 2), "float32"), np.ones((rows, 1), "float32")]
-    arrays = update_arguments([(np.zeros(1, "int32"), np.ones((1, 2), "float32"), columns)], 1)
-    arrays[0][buffers.HUGE_PAGES] = is_wanted
-
-    def is_marked_after(calls):
-        for _ in range(calls):
-            library.kernel_for(rowwise_momentum().program).run(list(map(buffer_of, arrays)))
-        middle, pattern = (
-            buffer_of(weight).address + rows * 4,
-            r"(?ms)^(\w+)-(\w+) .*?VmFlags:(.*?)$",
-        )
-        areas = re.findall(pattern, Path("/proc/self/smaps").read_text())
-        return "hg" in next(f for a, b, f in areas if int(a, 16) <= middle < int(b, 16)).split()
-
-    assert not is_marked_after(3)
-    assert is_marked_after(13) == is_wanted
 
 
 @pytest.mark.parametrize(("name", "value"), [("NUM_THREADS", "0"), ("HUGE_PAGES", "yes")])

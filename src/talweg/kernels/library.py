@@ -102,10 +102,12 @@ class Kernel:
     """
 
     def __init__(self, program: Purpose) -> None:
-        from talweg.kernels import compiler, entry, tasks
+        from talweg.kernels import compiler, entry, huge_pages, tasks
 
         task = tasks.task_for(program)
         self._code = compiler.load(program, partial(entry.write_entry, task=task), entry.ENTRY)
+        if task.is_in_place:
+            self._code.set(huge_pages.PARAMETER, ctypes.addressof(huge_pages.SCHEDULE))
         self.name = f"talweg_rows_{hashlib.sha256(repr(program).encode()).hexdigest()[:16]}"
         self.address, self.is_in_place = self._code.address, task.is_in_place
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
