@@ -110,13 +110,18 @@ class Kernel:
             self._code.set(huge_pages.PARAMETER, ctypes.addressof(huge_pages.SCHEDULE))
         self.name = f"talweg_rows_{hashlib.sha256(repr(program).encode()).hexdigest()[:16]}"
         self.address, self.is_in_place = self._code.address, task.is_in_place
-        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 2)
         self._run: Any = signature(self.address)
 
-    def run(self, buffers: Sequence[Buffer[int]]) -> None:
-        """The caller vouches for the addresses, and keeps their memory alive."""
+    def run(self, buffers: Sequence[Buffer[int]], openmp: int = 0) -> None:
+        """The caller vouches for the addresses, and keeps their memory alive.
+
+        Args:
+            openmp: See `threads.Threads`.
+        """
         fields = len(buffers) * len(Buffer._fields)
-        status = self._run(struct.pack(f"{fields}q", *chain.from_iterable(buffers)), len(buffers))
+        descriptions = struct.pack(f"{fields}q", *chain.from_iterable(buffers))
+        status = self._run(descriptions, len(buffers), openmp)
         if status == Status.NO_MEMORY:
             raise MemoryError(MESSAGES[status])
         if status != Status.DONE:

@@ -105,7 +105,7 @@ def _run(code: Writer, kernel: Int, arguments: _View, given: Int, results: _View
             with code.counting(length) as place:
                 for field, value in enumerate(_described(code, _item(items, place))):
                     Integers(descriptions)[(place + start) * size + field] = value
-        status.set(code.call_address(kernel, descriptions, count))
+        status.set(code.call_address(kernel, descriptions, count, code.integer(0)))
         code.release(descriptions)
     return status.get()
 

@@ -9,7 +9,7 @@ import torch
 from talweg.backend import row_kernels
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
-from talweg.backend.torch import devices, translation
+from talweg.backend.torch import devices, openmp, translation
 from talweg.kernels import library
 from talweg.kernels.buffers import DTYPE_CODES, Buffer, buffer_of
 from talweg.kernels.library import kernel_for, thread_count
@@ -74,12 +74,13 @@ def update(
     settings = row_kernels.settings_for(threads, are_merged, [c[0].shape[0] for c in job.columns])
     scalars = torch.stack(list(numbers))
     shared = [buffer_of(settings), _buffer(scalars), buffer_of(job.constants)]
-    kernel_for(job.program).run([*shared, *map(_buffer, given), *outputs])
+    kernel_for(job.program).run([*shared, *map(_buffer, given), *outputs], openmp.team_of(threads))
     torch.autograd.graph.increment_version(columns)  # so that autograd knows of the write
 
 
 def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
-    inputs = row_kernels.merge_inputs(thread_count(torch.get_num_threads()), row_counts)
+    threads = thread_count(torch.get_num_threads())
+    inputs = row_kernels.merge_inputs(threads, row_counts)
     given = _flattened(gradients)
     counts = given[0].new_empty((len(gradients), 1), dtype=torch.int32)
     outputs = [
@@ -87,7 +88,8 @@ def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsA
         for (ids, values), count in zip(gradients, counts, strict=True)
     ]
     tensors = [*given, *(tensor for own in outputs for tensor in own)]
-    kernel_for(MERGE).run([*map(buffer_of, inputs), *map(_buffer, tensors)])
+    buffers = [*map(buffer_of, inputs), *map(_buffer, tensors)]
+    kernel_for(MERGE).run(buffers, openmp.team_of(threads))
     return [
         (ids[:count].long(), sums[:count])
         for (ids, sums, _), (count,) in zip(outputs, counts.tolist(), strict=True)
@@ -95,8 +97,9 @@ def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsA
 
 
 def measure(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> Tensor:
-    inputs = row_kernels.merge_inputs(thread_count(torch.get_num_threads()), row_counts)
+    threads = thread_count(torch.get_num_threads())
+    inputs = row_kernels.merge_inputs(threads, row_counts)
     given, results = _flattened(gradients), np.empty((len(gradients), 2), "float32")
     buffers = [*map(buffer_of, inputs), *map(_buffer, given), *map(buffer_of, results)]
-    kernel_for(MEASURE).run(buffers)
+    kernel_for(MEASURE).run(buffers, openmp.team_of(threads))
     return torch.from_numpy(results)
