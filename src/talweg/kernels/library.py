@@ -12,13 +12,15 @@ from functools import cache, partial
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from talweg.kernels.buffers import MESSAGES, Buffer, Status
 from talweg.kernels.program import MEASURE, MERGE, Program, Purpose
 
 if TYPE_CHECKING:
     from talweg.kernels.compiler import LoadedCode
+
+_Function: TypeAlias = Callable[..., int]
 
 _OLDEST_LLVMLITE = (0, 44)
 _PROCESSORS = ("x86_64", "aarch64", "arm64")
@@ -27,7 +29,7 @@ _PROCESSORS = ("x86_64", "aarch64", "arm64")
 @cache
 def why_unavailable() -> str | None:
     """Why no kernel can run in this process. If there is no reason, `MERGE` and `MEASURE` can."""
-    return _why_not_tried() or failure()
+    return why_not_installed() or failure()
 
 
 @cache
@@ -36,7 +38,7 @@ def failure() -> str | None:
 
     This loads all the code that is the same for every rule, so none of it can fail in a step.
     """
-    if _why_not_tried():
+    if why_not_installed():
         return None
     return why_load_fails(lambda: (kernel_for(MERGE), kernel_for(MEASURE), _load_xla_handler()))
 
@@ -56,7 +58,8 @@ def why_load_fails(load: Callable[[], object]) -> str | None:
     return None
 
 
-def _why_not_tried() -> str | None:
+def why_not_installed() -> str | None:
+    """The reasons that can be found without importing llvmlite."""
     if os.name != "posix" or platform.machine() not in _PROCESSORS or sys.maxsize < 2**32:
         return "kernels need Linux or macOS on a 64-bit x86 or Arm processor"
     try:
@@ -130,7 +133,7 @@ class Kernel:
 
 # Code is never unloaded, as a compiled step may hold its address.
 _kernels: dict[Purpose, Kernel] = {}
-_xla_handlers: list[object] = []
+_held_code: list[object] = []
 
 
 def kernel_for(program: Purpose) -> Kernel:
@@ -145,7 +148,7 @@ def new_xla_handler(kernel: Kernel, version: tuple[int, int]) -> int:
     values = kernel.address, kernel.is_in_place, *version
     for name, value in zip(xla.PARAMETERS, values, strict=True):
         code.set(name, value)
-    _xla_handlers.append(code)
+    _held_code.append(code)
     return code.address
 
 
@@ -156,16 +159,37 @@ def _load_xla_handler() -> "LoadedCode":
 
 
 @cache
-def row_sums_kernel() -> Callable[..., int] | None:
+def row_sums_kernel() -> _Function | None:
     """See `row_sums.ENTRY`; None if it cannot be had. The caller vouches for the addresses."""
-    if _why_not_tried():
-        return None
-    try:
+
+    def load() -> "LoadedCode":
         from talweg.kernels import compiler, row_sums
 
-        code = compiler.load(row_sums.ENTRY, row_sums.write_row_sums, row_sums.ENTRY)
-    except Exception:  # NumPy gives the same hashes
+        return compiler.load(row_sums.ENTRY, row_sums.write_row_sums, row_sums.ENTRY)
+
+    return _optional_function(load, argument_count=5)
+
+
+@cache
+def dense_kernel(program: Program) -> _Function | None:
+    """See `dense.ENTRY`; None if it cannot be had. The caller vouches for the addresses."""
+
+    def load() -> "LoadedCode":
+        from talweg.kernels import compiler, dense
+
+        write = partial(dense.write_entry, program=program)
+        return compiler.load((dense.ENTRY, program), write, dense.ENTRY)
+
+    return _optional_function(load, argument_count=8)
+
+
+def _optional_function(load: Callable[[], "LoadedCode"], argument_count: int) -> _Function | None:
+    """For callers that have another way to the same numbers, and need no reason."""
+    if why_not_installed():
         return None
-    function: Any = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(code.address)
-    function.code = code  # which must live as long
-    return cast(Callable[..., int], function)
+    try:
+        code = load()
+    except Exception:
+        return None
+    _held_code.append(code)
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + argument_count))(code.address)

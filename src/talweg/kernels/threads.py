@@ -16,15 +16,15 @@ class Threads(NamedTuple):
     """What the caller allows.
 
     Attributes:
-        openmp: The address of `GOMP_parallel`, if the caller lends `count` threads; or else 0.
+        openmp: The address of `GOMP_parallel`, if the caller lends `most` threads; or else 0.
     """
 
-    count: Int
+    most: Int
     openmp: Int
 
     def wanted_for(self, work: Int) -> Int:
         code = work.code
-        allowed = code.smaller(code.larger(self.count, 1), _MOST_THREADS)
+        allowed = code.smaller(code.larger(self.most, 1), _MOST_THREADS)
         return code.smaller(allowed, work // _WORK_A_THREAD + 1)
 
     def run(self, worker: Any, shared: Integers, wanted: Int) -> None:
@@ -32,7 +32,7 @@ class Threads(NamedTuple):
         code = wanted.code
         is_on_team = self.openmp.differs(0) & (wanted > 1)
         with code.when(is_on_team):  # all of it, as OpenMP would end the threads that are left out
-            arguments = code.address_of(worker), shared.address, self.count, code.integer(0)
+            arguments = code.address_of(worker), shared.address, self.most, code.integer(0)
             code.call_address(self.openmp, *arguments)
         with code.when(~is_on_team):
             _run_on_new_threads(code, worker, shared, wanted)

@@ -1,7 +1,7 @@
 """Running an element-wise function over many variables at the speed of one fused kernel.
 
-The function is compiled once for all lengths, or else run in blocks whose temporaries stay in the
-cache. `flat` feeds it.
+The quickest way is talweg's own kernel, in `dense_kernel`. Otherwise torch compiles the function
+once for all lengths, or it runs in blocks whose temporaries stay in the cache; `flat` feeds those.
 """
 
 import warnings
@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from talweg.backend.protocol import FusedJob, Runner, Tensor
 from talweg.backend.scopes import current_stateless_scope
+from talweg.backend.torch import dense_kernel
 from talweg.backend.torch.flat import LINE, FlatRunner, Kernel
 
 _BLOCK = 2**16  # elements
@@ -34,6 +35,10 @@ _HARMLESS = {
 
 
 def fuse(job: FusedJob) -> Runner | None:
+    return dense_kernel.runner_for(job) or _by_torch(job)
+
+
+def _by_torch(job: FusedJob) -> Runner | None:
     targets = [[variable.value for variable in variables] for variables in job.targets]
     size = sum(tensors[0].numel() for tensors in targets)
     compiles = job.jit_compile is True or (job.jit_compile == "auto" and size >= _WORTH_COMPILING)

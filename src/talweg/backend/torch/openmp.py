@@ -24,7 +24,7 @@ def team_of(threads: int) -> int:
 def _parallel_function() -> int:
     """That of the very library which torch uses, as a process may have several."""
     try:
-        library = ctypes.CDLL(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")
+        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
         return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
     except (OSError, AttributeError):  # not Linux, or built without OpenMP
         return 0

@@ -11,7 +11,7 @@ from talweg.backend.row_kernels import READS_OTHER_TENSOR, READS_UPDATES
 from talweg.kernels.program import NotRowWiseError, Operand, Recorder, Value, check_dtype
 
 _SAME_NAME = """add sqrt rsqrt exp expm1 log log1p tanh sin cos floor ceil maximum minimum where
-    lerp sigmoid relu"""
+    sigmoid relu"""
 _OPERATIONS = {name: name for name in _SAME_NAME.split()} | {
     **{"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "pow": "power"},
     **{"abs": "absolute", "reciprocal": "inverse", "sign": "sign_or_zero", "isnan": "is_nan"},
@@ -77,9 +77,21 @@ def _record(node: Any, read: Callable[[Any], Operand], recorder: Recorder) -> Op
         for operation, limit in zip(("maximum", "minimum"), arguments[1:], strict=False):
             value = value if limit is None else recorder.apply(operation, value, read(limit))
         return value
+    if name == "lerp":
+        return _lerp(recorder, *map(read, arguments))
     if name == "rsub" and len(arguments) == 2:
         return recorder.apply("subtract", read(arguments[1]), read(arguments[0]))
     if name not in _OPERATIONS or (name in ("add", "sub") and len(arguments) > 2):
         raise NotRowWiseError(f"uses torch's `{node.target}`")
     value = recorder.apply(_OPERATIONS[name], *map(read, arguments))
     return recorder.apply("truth", value) if dtype == "bool" else value  # True + True is True
+
+
+def _lerp(recorder: Recorder, start: Operand, end: Operand, share: Operand) -> Operand:
+    """From the nearer end, as torch's own does, so that a share of 1 gives exactly `end`."""
+    do, constant = recorder.apply, recorder.constant_of(share)
+    from_start = do("lerp", start, end, share)
+    if constant is not None and abs(constant) < 0.5:
+        return from_start
+    from_end = do("lerp", end, start, do("subtract", 1.0, share))
+    return do("where", do("less", do("absolute", share), 0.5), from_start, from_end)
