@@ -11,8 +11,8 @@ import keras
 import numpy as np
 
 from talweg._core import checks
-from talweg._core.held_optimizers import optimizers_of, standing_in
-from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks import keras_private, train_function
+from talweg._core.keras_hooks.held_optimizers import optimizers_of, standing_in
 from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.notices import TalwegWarning
 from talweg.optimizers.copying import fresh_copy, unbuilt_copy
@@ -162,11 +162,11 @@ def find_learning_rate(
         own_writes(),
         _put_back(model, in_place),
         standing_in(model, stand_ins),
+        train_function.set_aside(model),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "The epoch clock|`shuffle=True`")
         model.steps_per_execution = 1
-        model.train_function = None
         updates = sweep.updates()
         epochs = 1 if isinstance(x, Iterator) else steps
         model.fit(x, y, batch_size, epochs, verbose=0, callbacks=[sweep], sample_weight=weights)
@@ -213,7 +213,7 @@ def _stand_ins(model: Any, tested: Any, rate: float) -> dict[int, Any]:
 
 @contextmanager
 def _put_back(model: Any, optimizers: list[Any]) -> Iterator[None]:
-    names = ("optimizer", "train_function", "steps_per_execution", "history", "stop_training")
+    names = ("optimizer", "steps_per_execution", "history", "stop_training")
     attributes = {name: getattr(model, name) for name in names if hasattr(model, name)}
     state = [variable for optimizer in optimizers for variable in optimizer.variables]
     values = [

@@ -11,8 +11,7 @@ from talweg._core import checks
 from talweg._core.serialization import constructor_config, register
 from talweg._core.variables import name_of
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.chain.context import Pairs
-from talweg.engine.gradients import TouchedRows, as_dense
+from talweg.engine.gradients import Pairs, TouchedRows, as_dense
 
 __all__ = ["AdaptiveGradientClipping", "GradientCentralization"]
 

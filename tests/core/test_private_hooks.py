@@ -8,8 +8,9 @@ import keras
 import pytest
 
 import talweg
-from support.arrays import native_sparse, variable
+from support.arrays import BACKEND, native_sparse, variable
 from talweg._core import keras_versions
+from talweg._core.keras_hooks import patches
 from talweg._core.keras_hooks.callers import running_fit
 
 pytestmark = pytest.mark.stack
@@ -82,12 +83,10 @@ def test_keras_builds_from_a_batch():
 def test_keras_fit_holds_the_length_of_its_data():
     model, seen = keras.Sequential([keras.layers.Dense(1)]), []
     model.compile("sgd", "mse")
-    peek = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda _: seen.append(running_fit(model)["epoch_iterator"])
-    )
+    peek = keras.callbacks.LambdaCallback(on_train_begin=lambda _: seen.append(running_fit(model)))
     x = keras.ops.ones((3, 1))
     model.fit(x, x, batch_size=1, epochs=0, steps_per_epoch=2, callbacks=[peek], verbose=0)
-    assert seen[0].data_adapter.num_batches == 3
+    assert (seen[0].batches_in_data, seen[0].steps_per_epoch, seen[0].validation_freq) == (3, 2, 1)
 
 
 @pytest.mark.backend("jax")
@@ -95,7 +94,7 @@ def test_jax_s_fit_keeps_the_state_by_these_names():
     model, seen = keras.Sequential([keras.layers.Dense(1)]), []
     model.compile("sgd", "mse")
     peek = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: seen.extend([len(running_fit(model)["state"]), *model._jax_state])
+        on_epoch_end=lambda *_: seen.extend([len(running_fit(model).jax_state), *model._jax_state])
     )
     model.fit(keras.ops.ones((1, 1)), keras.ops.ones((1, 1)), callbacks=[peek], verbose=0)
     kinds = ("trainable", "non_trainable", "optimizer", "metrics")
@@ -278,6 +277,97 @@ def test_a_tape_knows_whether_it_records():
     assert tape._recording is False
 
 
+@pytest.mark.backend("tensorflow")
+def test_autograph_leaves_talweg_alone_by_its_conversion_rules():
+    from tensorflow.python.autograph.core import config
+    from tensorflow.python.autograph.impl import conversion
+
+    assert isinstance(config.CONVERSION_RULES[0], config.DoNotConvert)
+    assert conversion.is_allowlisted(talweg.nan.reduce_nanmean)
+    assert not conversion.is_allowlisted(variable)
+
+
+@pytest.mark.backend("tensorflow")
+def test_a_graph_asks_for_a_value_at_each_call():
+    import tensorflow as tf
+
+    answers = iter(range(10))
+
+    @tf.function(autograph=False)
+    def asking():
+        graph, ask = tf.compat.v1.get_default_graph(), lambda: tf.constant(next(answers))
+        value = graph.capture_call_time_value(ask, tf.TensorSpec((), "int32"), "key")
+        assert graph.function_captures.by_ref_internal["key"] is value
+        assert callable(graph.function_captures.by_ref_external["key"])
+        return value
+
+    assert int(asking()) < int(asking())
+
+
+@pytest.mark.backend("tensorflow")
+def test_the_body_of_a_loop_knows_its_outer_graph():
+    import tensorflow as tf
+
+    graphs = []
+
+    @tf.function(autograph=False)
+    def looping(pending):
+        graphs.append(tf.compat.v1.get_default_graph())
+        tf.while_loop(
+            lambda x: x,
+            lambda x: graphs.append(tf.compat.v1.get_default_graph()) or [~x],
+            [pending],
+        )
+
+    looping(tf.constant(True))
+    assert graphs[1].is_control_flow_graph
+    assert graphs[1].outer_graph is graphs[0]
+    assert not getattr(graphs[0], "is_control_flow_graph", False)
+
+
+def test_a_stateless_scope_is_read_and_written_through_two_methods():
+    weight, outside, seen = variable([1.0]), variable([2.0]), []
+    with (
+        keras.StatelessScope([(weight, weight.value)]) as scope,
+        patches.noting_outside_reads(scope, lambda v: seen.append(("read", v is outside))),
+        patches.checking_writes(scope, lambda v: seen.append(("write", v is weight))),
+    ):
+        weight.assign(weight.value + outside.value)
+    assert set(seen) == {("read", True), ("write", True)}
+
+
+def test_keras_makes_its_step_from_train_step_and_each_fit_a_history():
+    model, x, histories = keras.Sequential([keras.layers.Dense(1)]), keras.ops.ones((1, 1)), []
+    model.compile("sgd", "mse", run_eagerly=True)
+    step = model.train_step
+    vars(model)["train_step"] = lambda *given: histories.append(model.history) or step(*given)
+    for _ in range(2):
+        model.fit(x, x, verbose=0)
+    assert histories[0] is not histories[1]
+
+
+def test_a_fit_without_a_local_variable_is_refused_only_if_it_is_of_keras():
+    source = "def fit(self): return running_fit(self).validation_freq"
+    own, of_keras = ({"running_fit": running_fit, "__name__": n} for n in ("mine", "keras.new"))
+    for module in (own, of_keras):
+        exec(source, module)
+    assert own["fit"](keras.Sequential()) == 1
+    with pytest.raises(NotImplementedError, match="`fit` has no `validation_freq`"):
+        of_keras["fit"](keras.Sequential())
+
+
+@pytest.mark.skipif(keras_versions.VERSION < (3, 15), reason="Keras has no MultiOptimizer yet")
+def test_keras_multi_optimizer_builds_its_parts_and_its_class_stays_as_it_is():
+    def built(part):
+        optimizer = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(part))
+        optimizer.build([variable([[1.0]])])
+        return vars(optimizer)
+
+    assert "scale_loss" not in built(keras.optimizers.SGD())
+    assert ("scale_loss" in built(talweg.optimizers.LazyAdam())) == (BACKEND == "torch")
+    assert not hasattr(keras.optimizers.MultiOptimizer.scale_loss, "__wrapped__")
+
+
 def test_hooks_and_frameworks_stay_in_their_places():
     hook = re.compile(
         rf"\.({'|'.join(OPTIMIZER_HOOKS)}|_direction|_keras_logits|_layout|_value|_flatten_layers|_fn_kwargs|_keras_history|_inbound_nodes)\b"
@@ -285,5 +375,5 @@ def test_hooks_and_frameworks_stay_in_their_places():
     framework = re.compile(r"^\s*(import|from) (jax|tensorflow|torch)\b", re.MULTILINE)
     for path in SOURCE.rglob("*.py"):
         text = path.read_text()
-        assert path.name == "keras_private.py" or not hook.search(text), path
+        assert path.parent.name == "keras_hooks" or not hook.search(text), path
         assert "backend" in path.relative_to(SOURCE).parts or not framework.search(text), path

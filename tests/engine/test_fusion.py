@@ -18,6 +18,12 @@ SHAPES = [(), (3,), (4, 3), (2, 3, 2), (3,), (3, 3)]
 LARGE = [*SHAPES, (260, 260), *[(60_000,)] * 36]  # more than one block, and than one bucket
 
 
+@pytest.fixture(autouse=True)
+def without_the_dense_kernel(monkeypatch):
+    """On torch it would take the place of torch's compiler. `tests/kernels` has its tests."""
+    monkeypatch.setattr("talweg.kernels.library.dense_kernel", lambda program: None)
+
+
 @pytest.fixture
 def fused(monkeypatch):
     """The jobs that the back end took. `unfused` runs without any."""

@@ -193,7 +193,7 @@ def test_changed_settings_reach_an_eager_kernel():
         optimizer.apply([Rows([0], [[1.0]])], [table])
         velocity = momentum * velocity - 1
         expected += velocity
-        assert paths(optimizer) == ["kernel" if step < 8 else "rows"]
+        assert paths(optimizer) == ["kernel"]
     assert_close([table], [[[expected]]])
 
 

@@ -59,13 +59,13 @@ def test_no_attribute_is_swapped_while_an_update_runs(cls):
 
 
 @pytest.mark.parametrize("cls", [SGD, keras.optimizers.SGD])
-def test_the_context_s_clock_and_factor_make_the_rate(cls):
+def test_the_context_s_clock_makes_the_rate(cls):
     weight, optimizer = variable([0.0], "kernel"), Lookahead(cls(STAIRS))
     optimizer.build([weight])
-    context = Context(clock=native.tensor(1), rate_factor=native.tensor(3.0))
-    outcome = optimizer._step([(tensor([1.0]), weight)], context)
+    context = Context(clock=native.tensor(1))
+    outcome = optimizer._stage.step([(tensor([1.0]), weight)], context)
     assert outcome.is_update
-    assert_identical([weight, optimizer.learning_rate], [[-1.5], 0.5])
+    assert_identical([weight, optimizer.learning_rate], [[-0.5], 0.5])
 
 
 def test_what_a_foreign_optimizer_notes_in_python_is_kept():

@@ -18,7 +18,7 @@ from support.arrays import (
 from support.catalogue import cases, in_full, wrap
 from support.models import data, fit, small_model
 from talweg import Rows, TalwegWarning
-from talweg.engine.update.dense import DenseSteps
+from talweg.engine.update import dense as dense_updates
 from talweg.optimizers import (
     SGD,
     Adam,
@@ -191,13 +191,13 @@ def test_there_is_nothing_to_read_before_a_step():
 @pytest.mark.full
 @pytest.mark.parametrize("names", ["MovingAverage-Monitored", "Monitored-MovingAverage"])
 def test_kernels_and_the_shared_pass_stay(names, monkeypatch):
-    shared, take = [], DenseSteps.take
+    shared, run_fused = [], dense_updates.run_fused
 
-    def spy(self, updates, step_in, averages):
+    def spy(updates, numbers, averages, *rest):
         shared.append(averages is not None)
-        return take(self, updates, step_in, averages)
+        return run_fused(updates, numbers, averages, *rest)
 
-    monkeypatch.setattr(DenseSteps, "take", spy)
+    monkeypatch.setattr(dense_updates, "run_fused", spy)
     monitored, plain = (small_model(wrap(n, LazyAdam(0.1))) for n in (names, "MovingAverage"))
     assert_identical(fit(monitored), fit(plain))
     assert [each.path for each in monitored.optimizer.table_paths()] == [

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from talweg._core.keras_hooks import keras_private
-from talweg._core.keras_hooks.callers import running
+from talweg._core.keras_hooks.callers import running_fits
 from talweg.backend import Tensor, Variable, native
 
 VERSION = tuple(int(part) for part in keras.version().split(".")[:2])
@@ -42,8 +42,8 @@ def take_back_from_fit(variable: Variable) -> None:
     """
     if keras.backend.backend() != "jax" or keras_private.holds_value(variable):
         return
-    for fit in running(keras.Model, "fit"):
-        sync_state(fit["self"])
+    for fit in running_fits():
+        sync_state(fit.model)
         if keras_private.holds_value(variable):
             return
     raise RuntimeError(

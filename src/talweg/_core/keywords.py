@@ -53,24 +53,16 @@ def meant(name: str, known: Iterable[str]) -> str | None:
     return " and ".join(f"`{each}`" for each in dict.fromkeys(found)) or None
 
 
-class SuggestsKeywords:
-    """When a subclass's constructor refuses a keyword, the error names the one that was meant."""
+def suggestion(cls: type, name: str, more_names: Iterable[str] = ()) -> str | None:
+    """None if the constructor knows the name, or nothing is like it."""
+    known = [*argument_names(cls), *more_names]
+    return None if name in known else meant(name, known)
 
-    def __init_subclass__(cls, **arguments: Any) -> None:
-        super().__init_subclass__(**arguments)
-        if inspect.isfunction(constructor := vars(cls).get("__init__")):
-            cls.__init__ = _suggesting(constructor)  # type: ignore[method-assign]
 
-    @classmethod
-    def _suggestion_for(cls, name: str) -> str | None:
-        """None if the name is known, or nothing is like it."""
-        known = [*argument_names(cls), *cls._more_keywords()]
-        return None if name in known else meant(name, known)
-
-    @classmethod
-    def _more_keywords(cls) -> Iterable[str]:
-        """Those that no signature names."""
-        return ()
+def suggest_keywords(cls: Any) -> None:
+    """When the constructor refuses a keyword, have the error name `cls._suggestion_for(name)`."""
+    if inspect.isfunction(constructor := vars(cls).get("__init__")):
+        cls.__init__ = _suggesting(constructor)
 
 
 def _suggesting(constructor: Any) -> Any:
@@ -81,10 +73,10 @@ def _suggesting(constructor: Any) -> Any:
         except (TypeError, ValueError) as error:
             for name, value in keywords.items():
                 is_blamed = re.search(f"['`]{re.escape(name)}['`]", str(error))
-                if is_blamed and (suggestion := self._suggestion_for(name)):
+                if is_blamed and (likeliest := self._suggestion_for(name)):
                     error.args = (
                         f"{type(self).__name__} has no argument `{name}`. Did you mean "
-                        f"{suggestion}? Received: {name}={value!r}",
+                        f"{likeliest}? Received: {name}={value!r}",
                     )
                     break
             raise

@@ -13,6 +13,9 @@ from talweg.backend.row_kernels import RowKernels
 
 native: Backend
 kernels: RowKernels
+StandInVariable: type = keras.Variable
+"""The class for a float dtype that `native.integer_rows_dtype` has put in an integer's place."""
+
 if keras.backend.backend() == "jax":
     from talweg.backend import jax as _jax
 
@@ -21,6 +24,7 @@ elif keras.backend.backend() == "tensorflow":
     from talweg.backend import tensorflow as _tensorflow
 
     native, kernels = _tensorflow, _tensorflow.kernels
+    StandInVariable = _tensorflow.StandInVariable
 elif keras.backend.backend() == "torch":
     from talweg.backend import torch as _torch
 
@@ -30,4 +34,4 @@ else:
 
     native, kernels = cast(Backend, _inference), cast(RowKernels, None)  # it never trains
 
-__all__ = ["Tensor", "Variable", "kernels", "native"]
+__all__ = ["StandInVariable", "Tensor", "Variable", "kernels", "native"]

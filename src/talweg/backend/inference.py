@@ -12,7 +12,7 @@ import keras
 from keras import ops
 
 from talweg.backend import self_placing, uncompiled
-from talweg.backend.protocol import Function, Tensor, Variable
+from talweg.backend.protocol import FindRenewal, Function, Tensor, Variable
 
 absolute = ops.absolute
 copy = ops.copy
@@ -104,10 +104,6 @@ def integer_rows_dtype(dtype: str, stand_in: str) -> str:
     return dtype
 
 
-def mark_as_integers(variable: Variable) -> None:
-    """Nothing to do: Keras's files are converted as they are loaded."""
-
-
 def lookup(table: Variable, ids: Tensor) -> Tensor:
     return ops.take(table, ids, axis=0)
 
@@ -129,7 +125,7 @@ def is_tracing() -> bool:
 is_within_step = is_tracing
 
 
-def compiled_settings() -> uncompiled.Settings:
+def compiled_settings(find_renewal: FindRenewal) -> uncompiled.Settings:
     return uncompiled.Settings(tensor)
 
 

@@ -70,6 +70,10 @@ Runner: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Does a `FusedJob`, given an input for each target, and the scalars."""
 
 
+FindRenewal: TypeAlias = Callable[[], Callable[[], None] | None]
+"""Within a trace: the function that has this step alone traced anew, if there is one."""
+
+
 class CompiledSettings(Protocol):
     """Sees to it that no compiled step goes on with one optimizer's outdated settings."""
 
@@ -217,8 +221,8 @@ class Backend(Protocol):
         make the host wait at each branch.
         """
 
-    def compiled_settings(self) -> CompiledSettings:
-        """A new one, for one optimizer."""
+    def compiled_settings(self, find_renewal: FindRenewal) -> CompiledSettings:
+        """New ones, for one optimizer."""
 
     def can_fuse_now(self) -> bool:
         """Whether a `Runner` may be made or used in the current scope."""
@@ -259,9 +263,6 @@ class Backend(Protocol):
 
         Where `dtype` would be slow it is the float dtype `stand_in`, which holds the same numbers.
         """
-
-    def mark_as_integers(self, variable: Variable) -> None:
-        """Announce a new variable of such a stand-in dtype, before anything tracks it."""
 
     def lookup(self, table: Variable, ids: Tensor) -> Tensor:
         """`keras.ops.take(table, ids, axis=0)`, such that the gradient can stay row-sparse."""

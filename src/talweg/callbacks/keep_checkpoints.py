@@ -126,7 +126,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
     @contextmanager
     def _newest(self, model: Any) -> Iterator[Checkpoint | None]:
         self._saves.wait()
-        with self.saver._newest(model) as checkpoint:
+        with self.saver._reader.newest(model) as checkpoint:
             is_weights_alone = checkpoint and not checkpoint.has_optimizer
             # A kill between the first epoch's two files leaves only the best.
             is_half_saved = is_weights_alone and self.best_weights_only and self._keeps_latest
@@ -244,7 +244,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
             self._ending = None
             self._preemption.watch(self.model)
             # Callbacks are not told of `validation_freq`, under which some epochs have no score.
-            self._always_validates = (running_fit(self.model) or {}).get("validation_freq", 1) == 1
+            fit = running_fit(self.model)
+            self._always_validates = fit is None or fit.validation_freq == 1
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         done_before = self._run.batch if self._run else 0

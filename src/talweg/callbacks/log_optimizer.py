@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from talweg._core.building import build_optimizer
-from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks import patches, train_function
 from talweg._core.notices import Notices
 from talweg.callbacks.readings import Gauges, Reading
 
@@ -70,22 +70,11 @@ class LogOptimizer(keras.callbacks.Callback):
         self._forget_latest()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Only the logs that the step itself returns reach the callbacks ahead of this one.
+        # Only the logs that the step itself returns reach the callbacks ahead of this one.
+        train_function.around_next_step(self._trained, self._logged_step)
 
-        So the step is replaced for one call, and nothing is left to undo if it raises.
-        """
-        model: Any = self._trained
-        if model.train_function is None:  # in a loop over `train_on_batch`
-            model.make_train_function()
-        history = getattr(model, "history", None)
-        step = partial(self._step, model, model.train_function, history)
-        vars(model)["train_function"] = step  # past Keras's tracking of attributes, which is slow
-
-    def _step(self, model: Any, step: Callable[..., Any], history: Any, *arguments: Any) -> Any:
-        vars(model)["train_function"] = step
-        if getattr(model, "history", None) is not history:
-            return step(*arguments)  # a new `fit`; the last one failed just before its step
-        is_stateless = keras.backend.backend() == "jax"
+    def _logged_step(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        model, is_stateless = self._trained, keras.backend.backend() == "jax"
         before = self._latest or self._gauges.start(
             arguments[0][2] if is_stateless else None, self._hidden_skips
         )
@@ -98,7 +87,7 @@ class LogOptimizer(keras.callbacks.Callback):
         if taken := sorted(logs.keys() & entries.keys()):
             self._notices.warn(f"LogOptimizer replaces the model's own log entries {taken}.")
         added = {**logs, **entries}
-        keras_private.set_epoch_logs(model, added, logs, partial(_of_epoch, reading))
+        patches.set_epoch_logs(model, added, logs, partial(_of_epoch, reading))
         return (added, state) if is_stateless else added
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -106,7 +95,7 @@ class LogOptimizer(keras.callbacks.Callback):
             logs.update(_of_epoch(self._latest))  # `ReduceLROnPlateau` writes a rate of its own
 
     def on_train_end(self, logs: Any = None) -> None:
-        keras_private.unset_epoch_logs(self._trained)
+        patches.unset_epoch_logs(self._trained)
 
 
 def _of_epoch(reading: Reading) -> dict[str, float]:

@@ -50,7 +50,7 @@ class Gauges:
             variables["scale"] = self.scaler.dynamic_scale
             if self.hides_skips:
                 variables["calm_steps"] = self.scaler.step_counter
-                variables["calls"] = self.monitored._call_counter()
+                variables["calls"] = self.monitored._stage.call_counter()
             else:
                 variables["scaler_skips"] = self.monitored._scaler_skips
         return variables
@@ -71,7 +71,7 @@ class Gauges:
         if not (self.scaler and self.hides_skips):
             return None
         if not self.scaler.built:
-            calls = int(self.monitored._call_counter().numpy())
+            calls = int(self.monitored._stage.call_counter().numpy())
             return ScalerState(self.scaler.initial_scale, 0, calls, hidden_skips)
         return _scaler_state(_fetched(self._copies(state)), hidden_skips)
 

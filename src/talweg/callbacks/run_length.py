@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import keras
 
 from talweg._core import keras_versions
 from talweg._core.building import build_optimizer
-from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks import train_function
 from talweg._core.keras_hooks.callers import running_fit
 from talweg._core.notices import Notices
 from talweg.engine.chain.rate import as_float
@@ -64,26 +65,12 @@ class RunLength(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._first_epoch is None:
             self._first_epoch = epoch
+            if any(self._schedules()):
+                train_function.if_fit_fails(self.model, partial(self._let_go, self.model))
+                train_function.renew(self.model)  # a trace has the spans built in
             # For the callbacks that read the rate now. The clock may not be the final one yet.
             with suppress(ValueError):
                 self._lay_out(epoch, batch=0)
-            if any(self._schedules()):
-                self._renew_step()
-
-    def _renew_step(self) -> None:
-        """A trace has the spans built in. The new step is traced only at its first call."""
-        model = self.model
-        model.make_train_function(force=True)
-        step, history = model.train_function, getattr(model, "history", None)
-
-        def step_of_this_fit(*arguments: Any) -> Any:
-            if getattr(model, "history", None) is history:
-                return step(*arguments)
-            self._let_go(model)  # that `fit` ended by an exception, of which no callback hears
-            model.make_train_function(force=True)
-            return model.train_function(*arguments)
-
-        model.train_function = step_of_this_fit
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Only now has `AdvanceEpoch` set its clock, or a run been restored in mid-epoch.
@@ -104,13 +91,14 @@ class RunLength(keras.callbacks.Callback):
                     )
 
     def on_train_end(self, logs: Any = None) -> None:
+        train_function.end_fit(self.model)
         self._let_go(self.model)
 
     def _let_go(self, model: Any) -> None:
         for schedule in self._fit_spans:
             schedule._outdate_span()
         if self._fit_spans:
-            model.train_function = None
+            train_function.renew(model)
 
     def _schedules(self) -> Iterator[tuple[Any, Clock]]:
         return (pair for pair in schedules_of(self.model) if without_length(pair[0]))
@@ -143,12 +131,12 @@ class RunLength(keras.callbacks.Callback):
 
     def _batches_in(self, epochs: int) -> int:
         """Under `steps_per_epoch`, Keras fills an epoch's last execution, as far as data lasts."""
-        steps, fit = int(self.params["steps"]), running_fit(self.model) or {}
-        if not fit.get("steps_per_epoch"):
+        steps, fit = int(self.params["steps"]), running_fit(self.model)
+        if fit is None or not fit.steps_per_epoch:
             return epochs * steps
         at_once = int(self.model.steps_per_execution)
         steps = math.ceil(steps / at_once) * at_once
-        if not (in_a_pass := keras_private.batches_in_data(fit)):
+        if not (in_a_pass := fit.batches_in_data):
             return epochs * steps
         passes, further_epochs = divmod(epochs, math.ceil(in_a_pass / steps))
         return passes * in_a_pass + further_epochs * steps

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from talweg._core.held_optimizers import optimizers_of
 from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg._core.keras_hooks.watching import own_writes
 from talweg.backend import native
 

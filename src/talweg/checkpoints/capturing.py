@@ -9,8 +9,8 @@ import numpy as np
 
 from talweg._core import keras_versions
 from talweg._core.building import build_optimizer
-from talweg._core.held_optimizers import optimizers_of
 from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable, native
 from talweg.checkpoints import manifest, optimizers, plain_state, spans, walk
 from talweg.checkpoints.walk import Recording, borrowed

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from talweg._core.building import build_optimizer
-from talweg._core.held_optimizers import optimizer_of, optimizers_of
 from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.held_optimizers import optimizer_of, optimizers_of
 from talweg._core.keras_hooks.watching import own_writes, report_load
 from talweg._core.notices import Notices
 from talweg.checkpoints import manifest, optimizers, spans, walk
 from talweg.checkpoints.capturing import lora_factors, ready
-from talweg.engine.state.storage import RATE_IS_LOADED
+from talweg.engine.facade.settings import RATE_IS_LOADED
 from talweg.store.formats.contents import Contents
 from talweg.store.ranking import Candidate
 

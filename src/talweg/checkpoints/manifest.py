@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from talweg._core.held_optimizers import optimizer_of
+from talweg._core.keras_hooks.held_optimizers import optimizer_of
 from talweg.backend import Variable
 from talweg.store.formats.contents import Manifest as Manifest
 from talweg.wrappers.nesting import unwrapped

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from talweg._core.held_optimizers import optimizers_of
+from talweg._core.building import build_for
 from talweg._core.keras_hooks import keras_private
-from talweg._core.strategies import strategy_scope
+from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable
 from talweg.checkpoints.manifest import classes_of, shape_difference
 from talweg.engine.facade.base import RowAwareOptimizer
@@ -67,8 +67,7 @@ def _prepare_one(place: str, optimizer: Any, model: Any, details: dict[str, Any]
             return _changed_set(model, details["trainable"], trainable)
         if None in saved["weights"]:
             return f"its {place} also trains variables outside the model, so build that one first"
-        with strategy_scope(model):
-            optimizer.build([model.weights[weight] for weight in saved["weights"]])
+        build_for(model, optimizer, [model.weights[weight] for weight in saved["weights"]])
     now = describe(optimizer, model)
     if saved["weights"] is not None and now["weights"] != saved["weights"]:
         # talweg's optimizers leave out the state of weights that were frozen since their build.

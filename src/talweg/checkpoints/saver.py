@@ -1,28 +1,23 @@
-"""The checkpoint store for Keras models."""
+"""The public face of the checkpoint store. `Writer` and `Reader` do its work."""
 
 import logging
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from talweg._core import checks
-from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.notices import TalwegWarning
 from talweg._core.variables import plain_number
 from talweg.backend import native
-from talweg.checkpoints import soup
 from talweg.checkpoints.capturing import ready_to_save
-from talweg.checkpoints.loading import Checkpoint
+from talweg.checkpoints.reader import Reader
 from talweg.checkpoints.warm_start import WarmStart, warm_start
 from talweg.checkpoints.writer import SUFFIXES, Writer
 from talweg.store.folder import Folder
-from talweg.store.formats import opening
 from talweg.store.formats.contents import Manifest
 from talweg.store.formats.export import export
-from talweg.store.formats.writing import Deltas
 from talweg.store.names import INDEX_NAME
 from talweg.store.ranking import Candidate, IsBetter, Policy
 
@@ -105,6 +100,10 @@ class ModelSaver:
     def dir(self) -> str:
         """The absolute path or the URL of the folder."""
         return self._folder.place.root
+
+    @property
+    def _reader(self) -> Reader:
+        return Reader(self._folder, self._writer.files, self._report)
 
     def _log(self, message: str, level: int = logging.INFO) -> None:
         if self._log_fn is None:
@@ -198,10 +197,6 @@ class ModelSaver:
         """
         return self._writer.offer(write, step, roles, score, name, same_as)
 
-    def _listed(self, name: str, role: str) -> list[Candidate]:
-        with self._folder.reading() as view:
-            return view.candidates(name, role)
-
     def best(self, name: str = "model") -> list[Candidate]:
         """List the best checkpoints.
 
@@ -211,7 +206,7 @@ class ModelSaver:
         Returns:
             Their `Candidate`s, with the best first.
         """
-        return self._listed(name, "best")
+        return self._reader.listed(name, "best")
 
     def latest(self, name: str = "model") -> list[Candidate]:
         """List the latest checkpoints.
@@ -222,7 +217,7 @@ class ModelSaver:
         Returns:
             Their `Candidate`s, with the newest first.
         """
-        return self._listed(name, "latest")
+        return self._reader.listed(name, "latest")
 
     def kept(self, name: str = "model") -> list[Candidate]:
         """List the checkpoints that are kept for good.
@@ -233,7 +228,7 @@ class ModelSaver:
         Returns:
             Their `Candidate`s, with the newest first.
         """
-        return self._listed(name, "kept")
+        return self._reader.listed(name, "kept")
 
     def resume(self, model: Any, name: str = "model") -> int:
         """Restore the weights, the seeds and the optimizers' state from the latest checkpoint.
@@ -265,33 +260,12 @@ class ModelSaver:
             The `Candidate` and its manifest, which is a dictionary that describes what was saved.
             If there is no checkpoint, the result is None.
         """
-        with self._newest(model, name) as checkpoint:
+        with self._reader.newest(model, name) as checkpoint:
             if checkpoint is None:
                 return None
             checkpoint.check_to_resume(model)
             checkpoint.load(model)
             return checkpoint.candidate, checkpoint.contents.manifest
-
-    @contextmanager
-    def _newest(self, model: Any, name: str = "model") -> Iterator[Checkpoint | None]:
-        """The lock is not held within, where workers may have to create variables together."""
-        native.wait_for_workers(model)  # the first may still be saving
-        with self._folder.reading(to_go_on=True) as view:
-            found = opening.newest(view, name, self._report)
-            if isinstance(self._writer.files, Deltas):
-                self._writer.files.go_on_from(view, name, found)
-        if found is None:
-            yield None
-            return
-        with closing(found[1]) as chain:
-            yield Checkpoint(found[0], chain.contents)
-
-    @contextmanager
-    def _opened(self, candidate: Candidate) -> Iterator[Checkpoint]:
-        with self._folder.reading() as view:
-            chain = opening.opened(view, candidate)
-        with closing(chain):
-            yield Checkpoint(candidate, chain.contents)
 
     def restore(self, model: Any, candidate: Candidate, with_optimizer: bool = True) -> int:
         """Load a checkpoint of your choice into a model.
@@ -309,7 +283,7 @@ class ModelSaver:
             ValueError: If the checkpoint does not fit the model.
             CheckpointError: If the checkpoint is damaged.
         """
-        with self._opened(candidate) as checkpoint:
+        with self._reader.opened(candidate) as checkpoint:
             checkpoint.load(model, checks.flag("with_optimizer", with_optimizer))
         return candidate.step
 
@@ -321,7 +295,7 @@ class ModelSaver:
             path: The file to write. It must end in `.keras` or `.weights.h5`. A checkpoint that was
                 saved with `save_format="weights"` can only become the latter.
         """
-        with self._opened(candidate) as checkpoint:
+        with self._reader.opened(candidate) as checkpoint:
             export(checkpoint.contents, path)
 
     def warm_start(
@@ -350,7 +324,7 @@ class ModelSaver:
         Raises:
             ValueError: If nothing in the checkpoint fits the model.
         """
-        with self._opened(candidate) as checkpoint:
+        with self._reader.opened(candidate) as checkpoint:
             return warm_start(model, checkpoint, vocabularies or {})
 
     def average(
@@ -382,23 +356,7 @@ class ModelSaver:
         if not candidates:
             checks.reject("candidates", candidates, "one checkpoint or more")
         scorer = score_fn and (lambda model: checked_score(score_fn(model)))
-        with self._folder.reading() as view:
-
-            def load(candidate: Candidate) -> None:
-                with closing(opening.opened(view, candidate)) as chain:
-                    Checkpoint(candidate, chain.contents).load_for_averaging(model)
-
-            for candidate in candidates:
-                with closing(opening.opened(view, candidate)) as chain:
-                    Checkpoint(candidate, chain.contents).check_weights(model)
-            original, is_better = model.get_weights(), self._folder.policy.is_better
-            with own_writes():  # the optimizer's copies follow only the result
-                try:
-                    mean, used = soup.mean_of(model, candidates, load, scorer, is_better)
-                finally:
-                    model.set_weights(original)
-        model.set_weights(mean)
-        return used
+        return self._reader.average(model, candidates, scorer)
 
 
 def checked_score(score: Any) -> float:

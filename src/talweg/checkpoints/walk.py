@@ -17,7 +17,7 @@ import h5py
 import keras
 import numpy as np
 
-from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks import patches
 from talweg.backend import Variable, native
 from talweg.store.formats.contents import MEMBERS, Array, Contents, LazyArrays, bytes_array
 from talweg.store.formats.keras_file import WEIGHTS_MEMBER
@@ -104,7 +104,7 @@ def record(model: Any, optimizers: Sequence[Any], are_hidden: bool, as_archive: 
         return _Writing(recording, group)
 
     def divert(store: Any) -> None:
-        keras_private.divert_store(store, make=group_for)
+        patches.divert_store(store, make=group_for)
 
     holder = _Holder(model, optimizers, are_hidden, divert)
     with tempfile.TemporaryDirectory() as scratch:
@@ -145,7 +145,7 @@ def replay(contents: Contents, model: Any, optimizers: Sequence[Any], are_hidden
         return any(str(group).startswith(prefix) for group in groups)
 
     def divert(store: Any) -> None:
-        keras_private.divert_store(store, get=group_for, has_path=has_path)
+        patches.divert_store(store, get=group_for, has_path=has_path)
 
     with tempfile.TemporaryDirectory() as scratch:
         h5py.File(empty := str(Path(scratch, "empty.weights.h5")), "w").close()

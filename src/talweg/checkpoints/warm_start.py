@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from talweg._core.held_optimizers import optimizers_of
+from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable
 from talweg.checkpoints import walk
 from talweg.checkpoints.capturing import locate_weights, ready

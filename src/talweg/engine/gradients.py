@@ -49,6 +49,10 @@ Gradient: TypeAlias = Any
 """A dense tensor or `TouchedRows`, in the variable's working dtype."""
 
 
+Pairs: TypeAlias = list[tuple[Any, Variable]]
+"""Gradients, each with its variable."""
+
+
 def parts_of(gradient: Any) -> tuple[Tensor, Tensor] | None:
     """The ids and values of a sparse gradient in any form, else None."""
     return gradient if isinstance(gradient, Rows) else native.sparse_parts(gradient)
@@ -89,14 +93,6 @@ def _check_range(ids: np.ndarray[Any, Any], variable: Variable) -> None:
         raise ValueError(
             f"The row ids for {path_of(variable)!r} must be in [0, {row_count}). Received: {stray}"
         )
-
-
-def standardize(gradient: Any, variable: Variable, is_table: bool) -> Gradient:
-    """Of a `checked` gradient: a table's as `TouchedRows` where possible, all else dense."""
-    gradient = rows_or_dense(gradient, variable, is_table)
-    if type(gradient) is CheckedRows:
-        gradient = TouchedRows(*native.merge_rows(*gradient, variable.shape[0]))
-    return gradient if is_table else as_dense(gradient, variable)
 
 
 def rows_or_dense(gradient: Any, variable: Variable, is_table: bool) -> Any:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from talweg._core import checks
 from talweg._core.variables import plain_number
@@ -10,6 +10,14 @@ from talweg.engine.selection import Selection
 
 RATE, DECAY = 0, 1
 _SCALE_NAMES = ("rate_scale", "decay_scale")
+
+
+class _Holder(Protocol):
+    """Keeps the scales of an optimizer's groups in a variable."""
+
+    def read_back(self) -> None: ...
+
+    def write_through(self) -> None: ...
 
 
 class Group:
@@ -51,7 +59,7 @@ class Group:
             checks.reject("name", name, "a string or None")
         self.name = name
         self._may_be_frozen = False
-        self._holder: Any = None  # its optimizer's `GroupScales`
+        self._holder: _Holder | None = None
         self._copies: weakref.WeakSet[Group] = weakref.WeakSet()
         # Which variables it had, and a checksum of all shapes: after loading, paths may differ.
         self._places: tuple[list[int], int] | None = None

@@ -1,32 +1,22 @@
 """The base class that runs a rule."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, Self, Unpack
 
 import keras
 
 from talweg._core.keras_hooks import keras_private
+from talweg._core.keywords import suggestion
 from talweg._core.notices import Notices
 from talweg._core.serialization import constructor_config, deserialized
+from talweg._core.subclasses import overrides
 from talweg._core.variables import working_dtype
-from talweg.backend import Tensor, Variable, native
+from talweg.backend import Variable, native
 from talweg.engine import tables
 from talweg.engine.chain import clipping
 from talweg.engine.chain.accumulation import Accumulation
-from talweg.engine.chain.context import Context, Outcome, Pairs
-from talweg.engine.chain.rate import Rate
+from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.facade.exclusions import DecayExclusions
-from talweg.engine.facade.settings import is_same
-from talweg.engine.gradients import (
-    CheckedRows,
-    Gradient,
-    is_sparse,
-    map_values,
-    rows_or_dense,
-    standardize,
-)
 from talweg.engine.groups import Group
 from talweg.engine.options import (
     ELEMENT_WISE_OPTIONS,
@@ -36,18 +26,18 @@ from talweg.engine.options import (
     checked_options,
 )
 from talweg.engine.rule import Rule
-from talweg.engine.state.storage import NamedState
-from talweg.engine.tables import TablePath, with_slow_paths
+from talweg.engine.state.waiting import NamedState
 from talweg.engine.update import ema
-from talweg.engine.update.parameter import Parameter, Update
-from talweg.engine.update.rows import merged
+from talweg.engine.update.parameter import Parameter
+from talweg.engine.update.plans import is_same
 from talweg.engine.update.scales import GroupScales
-from talweg.engine.update.stage import RuleSteps
+from talweg.engine.update.settings import Ema, Settings
+from talweg.engine.update.stage import RuleStage
 
 _BUILT_IN = ("lazy", "state_dtype", "gradient_accumulation_steps")
 
 
-class RuleOptimizer(Rule):
+class RuleOptimizer(Rule, RowAwareOptimizer):
     """The base class of an optimizer that is written as one pure function, its rule.
 
     A subclass keeps each constructor argument as an attribute of the same name, declares its state
@@ -87,11 +77,15 @@ class RuleOptimizer(Rule):
             super().__init__(learning_rate=rate, **given)
         self.lazy, self.cautious = own["lazy"], own["cautious"]
         self.state_dtype, self.jit_compile = own["state_dtype"], own["jit_compile"]
-        self._steps = RuleSteps(self)
-        self._exclusions = DecayExclusions()
-        self._groups = GroupScales(self, groups, self._notices)
-        self._parameters: list[Parameter] = []
-        self._rate = Rate(self, keras.Optimizer.learning_rate, self._update_count, self._settings)
+        self._exclusions, self._traits = DecayExclusions(), ""
+        stored_rate = keras_private.StoredRate(self, keras.Optimizer.learning_rate)
+        self._stage = self._rule_stage = RuleStage(self._supplies(), self.name, stored_rate)
+        self._set_groups(groups)
+        self._configure()
+
+    @property
+    def _parameters(self) -> list[Parameter]:
+        return list(self._rule_stage.parameters.values())
 
     @classmethod
     def option_defaults(cls) -> dict[str, Any]:
@@ -106,7 +100,7 @@ class RuleOptimizer(Rule):
     @property
     def groups(self) -> tuple[Group, ...]:
         """This optimizer's copies of its `talweg.groups.Group`s, whose scales can be set."""
-        return self._groups.members
+        return self._rule_stage.groups.members
 
     @groups.setter
     def groups(self, groups: Any) -> None:
@@ -115,11 +109,37 @@ class RuleOptimizer(Rule):
                 "`groups` cannot be replaced once the optimizer is built; set the scales of "
                 f"`optimizer.groups[i]` instead. Received: groups={groups!r}"
             )
-        self._groups = GroupScales(self, groups, self._notices)
+        self._set_groups(groups)
+
+    def _set_groups(self, groups: Any) -> None:
+        # A changed scale may let go of a table that was held.
+        stage = self._rule_stage
+        stage.groups = GroupScales(self.name, groups, self._notices, stage.constraints.after_load)
 
     @classmethod
-    def _more_keywords(cls) -> list[str]:
-        return list(Options.__annotations__)
+    def _suggestion_for(cls, name: str) -> str | None:
+        return suggestion(cls, name, Options.__annotations__)
+
+    def _configure(self) -> None:
+        cls, limits = type(self), clipping.Limits.of(self)
+        has_own_hooks = cls.clipped is not Rule.clipped or cls.survey is not Rule.survey
+        is_changed = self.loss_scale_factor is not None or any(limits)
+        # The engine passes the decay as a number, unless a rule from elsewhere reads it itself.
+        is_decay_read = overrides(cls, "decay_share") or "weight_decay" in self._read_in_updates
+        self._rule_stage.settings = Settings(
+            rule=self,
+            weight_decay=self.weight_decay,
+            cautious=self.cautious,
+            jit_compile=self.jit_compile,
+            ema=Ema(self.ema_momentum, self.ema_overwrite_frequency) if self.use_ema else None,
+            loss_scale_factor=self.loss_scale_factor,
+            accumulation_steps=self.gradient_accumulation_steps,
+            needs_sums=bool(has_own_hooks or is_changed or self.gradient_accumulation_steps),
+            keeps_stray_rows=self.keeps_stray_rows,
+            position=self._position,
+            may_have_scaler=self._may_have_scaler,
+            snapshot=self._snapshot(None if is_decay_read else "weight_decay", traits=self._traits),
+        )
 
     def _check_element_wise(self, options: dict[str, Any]) -> None:
         for name in ELEMENT_WISE_OPTIONS:
@@ -134,6 +154,8 @@ class RuleOptimizer(Rule):
         if not (name == "weight_decay" and (callable(value) or isinstance(value, keras.Variable))):
             self.__dict__.update(checked_options({name: value}))
         self._check_element_wise({name: value})
+        if name == "weight_decay" and name in self._read_in_updates:
+            self._compiled.change("self.weight_decay", value)  # past the number that follows it
         if not self.built or is_same(old, getattr(self, name)) or name == "weight_decay":
             return
         if name in _BUILT_IN or (name == "use_ema" and not keras_private.ema_averages(self)):
@@ -144,40 +166,17 @@ class RuleOptimizer(Rule):
                 self._refuse_after_build(name)
         self.refresh_traits()
 
-    def _update_count(self) -> Tensor:
-        calls = native.read_counter(self._call_counter())
-        steps = self.gradient_accumulation_steps
-        return calls // steps if steps else calls
-
-    def _call_counter(self) -> Variable:
-        return keras_private.call_counter(self)
-
-    def _calls_per_update(self) -> int:
-        return int(self.gradient_accumulation_steps or 1)
-
-    def _accumulators(self) -> dict[int, Variable]:
-        return keras_private.accumulators(self)
-
-    def _rates(self) -> list[Rate]:
-        return [self._rate]
-
-    def _get_rate(self, context: Context) -> Tensor:
-        return self._rate.at(self._own_context(context))
-
-    def _set_rate(self, value: Any, context: Context) -> None:
-        self._rate.set(value, self._own_context(context))
-
     def stored_variables(self) -> list[Variable]:
         # The scales are stored by name, so that the positions stay those of Keras's optimizers.
-        scales = {id(self._rate.scale_variable), id(self._groups.variable)}
+        scales = {id(self._rule_stage.rate.scale_variable), id(self._rule_stage.groups.variable)}
         return [variable for variable in self.variables if id(variable) not in scales]
 
     def named_state(self) -> NamedState:
-        return self._rate.named_state() | self._groups.named_state()
+        return self._rule_stage.rate.named_state() | self._rule_stage.groups.named_state()
 
     def load_named_state(self, state: NamedState) -> None:
-        self._rate.load_named_state(state)
-        self._groups.load_named_state(state)
+        self._rule_stage.rate.load_named_state(state)
+        self._rule_stage.groups.load_named_state(state)
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
@@ -194,42 +193,39 @@ class RuleOptimizer(Rule):
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
         self._exclusions = DecayExclusions(names, list(var_list or ()))
 
-    def tables(self) -> list[Variable]:
-        return [parameter.variable for parameter in self._parameters if parameter.is_table]
-
-    def _tables_moved_by_rows(self) -> list[Variable]:
-        if self.use_ema and self.ema_overwrite_frequency:
-            return []
-        return [table for table in self.tables() if table.constraint is None]
-
     def build_state(self, variables: list[Variable]) -> None:
+        stage = self._rule_stage
+        stage.outside = self._stage.outside
         self._adopt(variables)
-        self._scalars = {
-            name: self.add_variable(
-                (), keras.initializers.Constant(initial), self._widest_dtype, name=name
-            )
-            for name, initial in self.scalars().items()
-        }
-        self._rate.add_scale_variable(self)
-        self._groups.add_variable(self._widest_dtype)
-        if self.gradient_accumulation_steps:
-            self._accumulation = Accumulation(self, self._parameters)
+        for name, initial in self.scalars().items():
+            initializer = keras.initializers.Constant(initial)
+            stage.scalars[name] = self.add_variable((), initializer, stage.dtype, name=name)
+        stage.rate.add_scale_variable(self)
+        stage.groups.add_variable(self, stage.dtype)
+        for parameter, average in zip(
+            self._parameters, keras_private.ema_averages(self), strict=False
+        ):
+            parameter.ema_average = average
+        if steps := self.gradient_accumulation_steps:
+            sums = keras_private.accumulators(self)
+            stage.accumulation = Accumulation(steps, sums, stage.tables(), self)
         self.check_tables(variables)
         self._check_exclusions(self._all_variables())
 
     def _adopt(self, variables: list[Variable]) -> None:
         """Give variables their parameters and slots, after those that the optimizer has."""
         new = [Parameter(v, working_dtype(v), tables.is_table(v, self.lazy), {}) for v in variables]
-        self._parameters = [*self._parameters, *new]
-        self._by_id = {id(parameter.variable): parameter for parameter in self._parameters}.get
+        stage = self._rule_stage
+        stage.parameters |= {id(parameter.variable): parameter for parameter in new}
+        stage.weights, stage.dtype = [p.variable for p in self._parameters], self._widest_dtype
         self.refresh_traits()
-        sets = self._groups.sort([p.variable for p in self._parameters], self._all_variables())
+        sets = stage.groups.sort(stage.weights, self._all_variables(), bool(self.weight_decay))
         for parameter, place in zip(self._parameters, sets, strict=True):
             parameter.set = place
         trained = [p for p in new if not p.is_overwritten]
         wanted = [self.slots_of(p.variable, p.traits) for p in trained]
         for place, name in self._in_stored_order(wanted):
-            trained[place].add_slot(self, name, wanted[place][name])
+            trained[place].add_slot(self, name, wanted[place][name], self.state_dtype)
         native.share_rows([parameter.variable for parameter in new if parameter.is_table])
 
     def _in_stored_order(self, slots: Sequence[Collection[str]]) -> list[tuple[int, str]]:
@@ -245,8 +241,7 @@ class RuleOptimizer(Rule):
         ]
 
     def start_state(self) -> None:
-        super().start_state()
-        self._steps.constraints.start()
+        self._rule_stage.constraints.start(self.tables())
 
     def check_tables(self, variables: list[Variable]) -> None:
         if self.lazy and not self.tables():
@@ -257,95 +252,19 @@ class RuleOptimizer(Rule):
             self._notices.warn(message)
 
     def refresh_traits(self) -> None:
-        self._steps.forget()
         excluded = self._exclusions.resolve([p.variable for p in self._parameters])
         for parameter, is_excluded in zip(self._parameters, excluded, strict=True):
             parameter.traits = self.traits(parameter.variable)
             if is_excluded:
                 parameter.traits["decays"] = False
-
-    def _parameter_of(self, variable: Variable) -> Parameter:
-        return self._by_id(id(variable)) or self._parameters[self._position(variable)]
-
-    def _receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
-        pairs = [(self._received(g, self._parameter_of(v)), v) for g, v in pairs]
-        return pairs if may_repeat and not self._needs_sums() else merged(pairs, self.jit_compile)
-
-    def _needs_sums(self) -> bool:
-        """Whether anything reads a table's gradient before the rule does."""
-        cls = type(self)
-        has_own_hooks = cls.clipped is not Rule.clipped or cls.survey is not Rule.survey
-        is_changed = self.loss_scale_factor is not None or clipping.clips(self)
-        return bool(has_own_hooks or is_changed or self.gradient_accumulation_steps)
-
-    def _received(self, gradient: Any, parameter: Parameter) -> Any:
-        variable = parameter.variable
-        if parameter.is_table:
-            received = rows_or_dense(gradient, variable, is_table=True)
-            if reason := self._slow_path_reason(variable, received):
-                self._notices.slow_path(variable, reason)
-            else:
-                self._notices.slow_paths.pop(id(variable), None)
-            return received
-        if native.is_dense_like(gradient, parameter.shape, parameter.dtype):
-            return gradient
-        return standardize(
-            gradient, variable, is_sparse(gradient) and self.keeps_stray_rows(variable)
-        )
+        self.__dict__["_traits"] = repr([parameter.traits for parameter in self._parameters])
+        self._configure()
 
     def keeps_stray_rows(self, variable: Variable) -> bool:
         """Whether a sparse gradient for a variable that is no table is applied lazily."""
         if self.lazy:
             self._notices.warn(tables.not_a_table_message(variable, self.lazy))
         return False
-
-    def _slow_path_reason(self, table: Variable, gradient: Gradient) -> str | None:
-        if self.use_ema:
-            return "`use_ema` averages every row on every step. Use `MovingAverage` instead."
-        if table.constraint is not None and not self._steps.constraints.has(table):
-            return (
-                "its constraint runs over every row. `NonNeg` need not, nor `MaxNorm`, `UnitNorm` "
-                "and `MinMaxNorm` (at `rate=1`) with `axis=1`."
-            )
-        if isinstance(gradient, CheckedRows):
-            return native.table_sized_work(table)
-        if getattr(table, "regularizer", None) is not None:
-            return (
-                "its regularizer gives every row a gradient. Give the layer an "
-                "`activity_regularizer` instead, which sees only the rows that are looked up."
-            )
-        return native.why_dense(table, gradient, self._may_have_scaler)
-
-    def _table_paths(self) -> list[TablePath]:
-        def path_of(parameter: Parameter) -> TablePath:
-            refusals = self._steps.rows.refusals
-            if parameter not in refusals:
-                return TablePath(parameter.variable, "unknown", "it has had no update yet")
-            reason = refusals[parameter]
-            return TablePath(parameter.variable, "rows" if reason else "kernel", reason)
-
-        paths = [path_of(parameter) for parameter in self._parameters if parameter.is_table]
-        return with_slow_paths(paths, self._notices)
-
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        self._settings.note_use()
-        gradients = {self._parameter_of(variable): gradient for gradient, variable in pairs}
-        if (factor := self.loss_scale_factor) is not None:
-            gradients = {
-                parameter: g if parameter.is_overwritten else map_values(lambda x: x / factor, g)
-                for parameter, g in gradients.items()
-            }
-        counter = self._call_counter()
-        calls = native.read_counter(counter)
-        if self.gradient_accumulation_steps:
-            context = replace(context, averages=None)
-            update = partial(self._steps.update, context=context)
-            outcome = Outcome(self._accumulation.run(gradients, calls, update, context))
-        else:
-            updates = [Update.of(p, g, context.masks) for p, g in gradients.items()]
-            outcome = Outcome(True, self._steps.update(updates, context))
-        native.write_counter(counter, calls + 1)
-        return outcome
 
     def end_fit(self, variables: list[Variable]) -> None:
         if self.use_ema:

@@ -8,7 +8,6 @@ import keras
 
 from talweg._core import checks
 from talweg.engine import tables
-from talweg.engine.update import plans as fusion
 
 LearningRate: TypeAlias = float | Callable[..., Any]
 """A number, a `LearningRateSchedule`, or a function without arguments."""
@@ -60,6 +59,12 @@ def _checked_accumulation(name: str, steps: Any) -> int | None:
     return count if count > 1 else None
 
 
+def checked_jit_compile(value: Any) -> bool | str:
+    if not isinstance(value, bool) and value != "auto":
+        checks.reject("jit_compile", value, '"auto", True or False')
+    return value if isinstance(value, bool) else "auto"
+
+
 _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
     "state_dtype": partial(checks.choice, choices=["bfloat16"]),
     "weight_decay": checks.non_negative,
@@ -73,7 +78,7 @@ _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
 _REQUIRED: dict[str, Callable[[str, Any], Any]] = {
     "lazy": lambda _, value: tables.checked_lazy(value),
     "cautious": checks.flag,
-    "jit_compile": lambda _, value: fusion.checked_jit_compile(value),
+    "jit_compile": lambda _, value: checked_jit_compile(value),
     "use_ema": checks.flag,
     "ema_momentum": checks.fraction,
 }

@@ -1,12 +1,9 @@
 """What an algorithm defines. `RuleOptimizer` runs it."""
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from talweg.backend import Tensor, Variable, native
+from talweg.backend import Tensor, Variable
 from talweg.engine.chain import clipping
-from talweg.engine.chain.outside_reads import followed
-from talweg.engine.chain.rate import is_schedule, scheduled
-from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.gradients import Gradient
 from talweg.engine.step import State, Step, Traits
 
@@ -37,7 +34,7 @@ class Slot(NamedTuple):
     exact: bool = False
 
 
-class Rule(RowAwareOptimizer):
+class Rule:
     """The methods that an algorithm may define. Most need only `slots` and `rule`.
 
     Do not subclass this class itself, but `RuleOptimizer`, which inherits from it.
@@ -130,7 +127,7 @@ class Rule(RowAwareOptimizer):
         }
 
     def clipped(self, gradients: list[Gradient]) -> list[Gradient]:
-        return clipping.clipped(gradients, self)
+        return clipping.clipped(gradients, clipping.Limits.of(self))
 
     def step_rate(self, rate: Tensor, updates: Tensor) -> Tensor:
         """Return the rate of an update, for an algorithm that has a schedule of its own.
@@ -152,10 +149,3 @@ class Rule(RowAwareOptimizer):
             step: The `Step` of this update.
         """
         return weight_decay * step.learning_rate
-
-
-def current_value(setting: Any, updates: Tensor, dtype: str) -> Tensor:
-    """Of a number, a schedule, or a function without arguments."""
-    if is_schedule(setting):
-        setting = scheduled(setting, updates)
-    return native.tensor(followed(setting) if callable(setting) else setting, dtype)

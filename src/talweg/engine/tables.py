@@ -4,7 +4,6 @@ import re
 from typing import Any, Literal, NamedTuple
 
 from talweg._core import checks
-from talweg._core.notices import Notices
 from talweg._core.paths import some_paths
 from talweg._core.variables import is_overwritten, name_of, path_of
 from talweg.backend import Variable
@@ -30,15 +29,6 @@ class TablePath(NamedTuple):
     table: Variable
     path: Literal["kernel", "rows", "whole", "unknown"]
     reason: str | None
-
-
-def with_slow_paths(paths: list[TablePath], notices: Notices) -> list[TablePath]:
-    """As a stage that has given these notices sees the paths beneath it."""
-    reasons = [notices.slow_paths.get(id(path.table)) for path in paths]
-    return [
-        TablePath(path.table, "whole", reason) if reason else path
-        for path, reason in zip(paths, reasons, strict=True)
-    ]
 
 
 def checked_lazy(lazy: Any) -> bool | str:

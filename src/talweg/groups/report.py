@@ -13,10 +13,11 @@ from talweg._core.keras_hooks import keras_private
 from talweg._core.variables import path_of
 from talweg.backend import Variable, native
 from talweg.engine.chain.context import Context
-from talweg.engine.chain.foreign import KerasMultiOptimizer, stage_of
-from talweg.engine.chain.rate import as_float
-from talweg.engine.optimizer import RuleOptimizer
-from talweg.engine.rule import current_value
+from talweg.engine.chain.foreign import ForeignStage
+from talweg.engine.chain.rate import as_float, current_value
+from talweg.engine.chain.stage import Stage
+from talweg.engine.facade.held import KerasParts, held
+from talweg.engine.update.stage import RuleStage
 
 _HEADER = ("Groups", "Variables", "Size", "Scale", "Rate", "Decay", "Algorithm", "Path", "Example")
 
@@ -61,10 +62,10 @@ def summary(optimizer: Any, print_fn: Callable[[str], Any] = print) -> None:
             f"{optimizer.name!r} does not know its variables yet. First call "
             "`optimizer.build(model.trainable_variables)`, or `fit`."
         )
-    stage = stage_of(optimizer)
-    if isinstance(stage, KerasMultiOptimizer):
-        stage._build(keras_private.built_variables(optimizer), None)
-    paths = {id(each.table): each.path for each in stage._table_paths()}
+    if isinstance(whole := held(optimizer), KerasParts):
+        whole.build(keras_private.built_variables(optimizer), None)
+    stage = whole.stage
+    paths = {id(each.table): each.path for each in stage.table_paths()}
     sets = defaultdict(list)
     for variable, treatment in _treatments(stage, Context()):
         sets[treatment._replace(path=paths.get(id(variable), "dense"))].append(variable)
@@ -80,23 +81,31 @@ def _row(treatment: _Treatment, variables: list[Variable]) -> tuple[str, ...]:
     return groups, *numbers, algorithm, path, path_of(variables[0])
 
 
-def _treatments(stage: Any, context: Context) -> Iterator[tuple[Variable, _Treatment]]:
-    for beneath in stage._beneath():
-        yield from _treatments(beneath, stage._own_context(context))
-    if stage._beneath():
-        return
-    optimizer, count = stage._rates()[0].optimizer, stage._update_count()
-    rate = native.tensor(stage._get_rate(context), "float32")
-    decay = as_float(current_value(optimizer.weight_decay or 0.0, count, "float32"))
-    if not isinstance(optimizer, RuleOptimizer):
+def _treatments(stage: Stage, context: Context) -> Iterator[tuple[Variable, _Treatment]]:
+    for beneath in stage.beneath:
+        yield from _treatments(beneath, stage.own_context(context))
+    if isinstance(stage, ForeignStage):
+        optimizer, rate = stage.optimizer, as_float(stage.get_rate(context))
+        decay = as_float(
+            current_value(optimizer.weight_decay or 0.0, stage.update_count(), "float32")
+        )
         for variable in keras_private.built_variables(optimizer):
             own = decay * keras_private.takes_decay(optimizer, variable)
-            yield variable, _Treatment("-", 1.0, as_float(rate), own, type(optimizer).__name__, "")
-        return
-    rate = as_float(optimizer.step_rate(rate, native.placed(native.tensor(count, "float32"))))
-    for parameter in optimizer._parameters:
-        groups = [optimizer.groups[place] for place in optimizer._groups.sets[parameter.set]]
-        algorithm, factor = optimizer._algorithm_of(parameter.traits)
+            yield variable, _Treatment("-", 1.0, rate, own, type(optimizer).__name__, "")
+    elif isinstance(stage, RuleStage):
+        yield from _treatments_by_rule(stage, context)
+
+
+def _treatments_by_rule(
+    stage: RuleStage, context: Context
+) -> Iterator[tuple[Variable, _Treatment]]:
+    rule, count = stage.settings.rule, stage.update_count()
+    decay = as_float(current_value(stage.settings.weight_decay or 0.0, count, "float32"))
+    plain_rate = native.tensor(stage.outside.get_rate(context), "float32")
+    rate = as_float(rule.step_rate(plain_rate, native.placed(native.tensor(count, "float32"))))
+    for parameter in stage.parameters.values():
+        groups = [stage.groups.members[place] for place in stage.groups.sets[parameter.set]]
+        algorithm, factor = rule._algorithm_of(parameter.traits)
         scale = math.prod(group.rate_scale for group in groups)
         decays = parameter.traits.get("decays", True)
         yield (

@@ -7,8 +7,8 @@ from talweg._core.serialization import register
 from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, native
 from talweg.engine import State, Step
+from talweg.engine.chain.rate import current_value
 from talweg.engine.options import LearningRate, checked_learning_rate
-from talweg.engine.rule import current_value
 from talweg.optimizers.layerwise import norm
 from talweg.optimizers.legacy import LegacyRule
 

@@ -9,9 +9,9 @@ import numpy as np
 from talweg._core import keras_versions
 from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable
-from talweg.engine.chain.foreign import stage_of
 from talweg.engine.chain.parts import SPANNING_OPTIONS
 from talweg.engine.chain.rate import as_float, is_schedule
+from talweg.engine.facade.held import held
 from talweg.engine.facade.partitioned import PartitionedOptimizer
 from talweg.optimizers.muon import Muon
 from talweg.schedules.spanning import over_a_run_of
@@ -87,18 +87,18 @@ def _parts_of(optimizer: Any, variables: list[Variable]) -> tuple[list[tuple[Any
         pairs = list(zip(variables, chosen, strict=True))
         parts = [(o, [v for v, own in pairs if own is o]) for o in dict.fromkeys(chosen)]
         return parts, keras_private.default_part(optimizer)
-    held = optimizer._parts
+    own_parts = optimizer._held
     assigned = (
-        [p.variables for p in held.parts] if optimizer.built else optimizer._assign(variables)
+        [p.variables for p in own_parts.parts] if optimizer.built else optimizer._assign(variables)
     )
     trained = set(map(id, variables))
     assigned = [[variable for variable in own if id(variable) in trained] for own in assigned]
-    parts = [(p.optimizer, own) for p, own in zip(held.parts, assigned, strict=True) if own]
-    return parts, held.default
+    parts = [(p.optimizer, own) for p, own in zip(own_parts.parts, assigned, strict=True) if own]
+    return parts, own_parts.default
 
 
 def _peak_rate(optimizer: Any) -> float:
-    rate = stage_of(optimizer)._rates()[0]
+    rate = held(optimizer).stage.rates()[0]
     if not is_schedule(rate.source):
         return as_float(optimizer.learning_rate)
     schedule = over_a_run_of(_LONG_RUN, rate.source)
@@ -106,16 +106,15 @@ def _peak_rate(optimizer: Any) -> float:
 
 
 class _GivenParts(PartitionedOptimizer):
+    _stores_scales_of_parts = False
+
     def __init__(
         self, parts: list[tuple[Any, list[Variable]]], default: Any, **options: Any
     ) -> None:
         super().__init__([optimizer for optimizer, _ in parts], default, **options)
-        for part, (_, variables) in zip(self._parts.parts, parts, strict=True):
+        for part, (_, variables) in zip(self._held.parts, parts, strict=True):
             part.variables = variables
 
     def _assign(self, variables: list[Variable]) -> list[list[Variable]]:
         given = set(map(id, variables))  # a GAN's optimizer gets only some of the model's
-        return [[v for v in part.variables if id(v) in given] for part in self._parts.parts]
-
-    def build_state(self, variables: list[Variable]) -> None:
-        self._build_parts(variables, holder=None)
+        return [[v for v in part.variables if id(v) in given] for part in self._held.parts]

@@ -8,6 +8,7 @@ from talweg._core.paths import no_match_message, path_matches
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import Step
 from talweg.engine.step import Traits
+from talweg.optimizers.decay_patterns import PatternsOrMethod
 from talweg.optimizers.legacy import LegacyRule
 
 
@@ -18,14 +19,15 @@ def norm(x: Tensor) -> Tensor:
 class DecayByPattern(LegacyRule):
     """`weight_decay_rate` is another name for `weight_decay`."""
 
+    exclude_from_weight_decay: Any = PatternsOrMethod()
+    _exclude_from_weight_decay_argument: list[str] | None
+
     def set_decay(self, rate: float, excluded: Sequence[str] | None) -> None:
         rate = checks.non_negative("weight_decay_rate", rate)
         if rate and self.weight_decay not in (None, rate):
             checks.reject("weight_decay", self.weight_decay, "left out beside `weight_decay_rate`")
         self.weight_decay: Any = rate or self.weight_decay
-        self._exclude_from_weight_decay_argument = checks.patterns(
-            "exclude_from_weight_decay", excluded
-        )
+        self.exclude_from_weight_decay = excluded
 
     @property
     def weight_decay_rate(self) -> float:
@@ -34,6 +36,11 @@ class DecayByPattern(LegacyRule):
     @weight_decay_rate.setter
     def weight_decay_rate(self, value: float) -> None:
         self.weight_decay = value
+
+    def _accept_setting(self, name: str, old: Any) -> None:
+        if name in ("include_in_weight_decay", "exclude_from_layer_adaptation"):
+            self.__dict__[name] = checks.patterns(name, getattr(self, name))
+        super()._accept_setting(name, old)
 
     def _check_exclusions(self, variables: list[Variable]) -> None:
         super()._check_exclusions(variables)

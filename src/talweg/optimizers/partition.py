@@ -10,8 +10,8 @@ from talweg._core import checks
 from talweg._core.paths import no_match_message
 from talweg._core.serialization import register
 from talweg.backend import Variable
-from talweg.engine.chain.foreign import checked_inner
 from talweg.engine.chain.parts import SPANNING_OPTIONS
+from talweg.engine.facade.holder import checked_inner
 from talweg.engine.facade.partitioned import PartitionedOptimizer
 from talweg.engine.selection import Selection
 
@@ -81,12 +81,12 @@ class Partition(PartitionedOptimizer):
     @property
     def parts(self) -> list[Any]:
         """The optimizer of each entry that was given as `parts`, in order."""
-        return [self._parts.parts[place].optimizer for _, place in self._routing.selections]
+        return [self._held.parts[place].optimizer for _, place in self._routing.selections]
 
     @property
     def default(self) -> Any:
         """The optimizer of the variables that no entry selects."""
-        return self._parts.parts[self._routing.default].optimizer
+        return self._held.parts[self._routing.default].optimizer
 
     def _assign(self, variables: list[Variable]) -> list[list[Variable]]:
         routing, shapes = self._routing, [list(variable.shape) for variable in variables]
@@ -94,7 +94,7 @@ class Partition(PartitionedOptimizer):
             routing.places, routing.shapes = self._route(variables), shapes
         return [
             [v for v, place in zip(variables, routing.places, strict=True) if place == wanted]
-            for wanted in range(len(self._parts.parts))
+            for wanted in range(len(self._held.parts))
         ]
 
     def _route(self, variables: list[Variable]) -> list[int]:
@@ -111,15 +111,12 @@ class Partition(PartitionedOptimizer):
             places = {id(variable): place for variable in matches} | places
         return [places.get(id(variable), self._routing.default) for variable in variables]
 
-    def build_state(self, variables: list[Variable]) -> None:
-        self._build_parts(variables, holder=self)
-
     def get_config(self) -> dict[str, Any]:
         routing = self._routing
         return {
             "name": self.name,
             **{name: getattr(self, name) for name in SPANNING_OPTIONS},
-            "optimizers": [keras.optimizers.serialize(p.optimizer) for p in self._parts.parts],
+            "optimizers": [keras.optimizers.serialize(p.optimizer) for p in self._held.parts],
             "parts": [[selection.as_patterns(), place] for selection, place in routing.selections],
             "default": routing.default,
             "places": list(routing.places),

@@ -79,7 +79,7 @@ class Prodigy(MomentOptimizer):
     @property
     def d(self) -> float:
         """The step size found so far."""
-        return self.d0 * (float(self._scalars["growth"].numpy()) if self.built else 1.0)
+        return self.d0 * (float(self._rule_stage.scalars["growth"].numpy()) if self.built else 1.0)
 
     def slots(self) -> dict[str, float]:
         # `drift` is `w0 - w`. Kept as a sum, it has the first steps, which float32 weights lose.

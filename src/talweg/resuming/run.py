@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from talweg._core.keras_hooks import keras_private
+from talweg._core.building import build_from_batch
 from talweg._core.notices import Notices
 from talweg.checkpoints import plain_state
 from talweg.checkpoints.loading import Checkpoint
@@ -75,7 +75,7 @@ class Run(keras.callbacks.CallbackList):
             contents.details.get("metrics", ())
         )
         if not model.built or (self.batch and is_short_of_metrics):
-            keras_private.build_from_batch(model, pipelines.preprocessed(model, self.feed.sample()))
+            build_from_batch(model, pipelines.preprocessed(model, self.feed.sample()))
         checkpoint.check_to_resume(model)
         callback_state.before_resuming(self._others)
 

@@ -8,13 +8,21 @@ from typing import Any, Self
 import keras
 
 from talweg._core import checks
-from talweg._core.keywords import SuggestsKeywords
+from talweg._core.keywords import suggest_keywords, suggestion
 from talweg._core.serialization import constructor_config, deserialized
 from talweg.backend import Tensor, native
 
 
-class Schedule(SuggestsKeywords, keras.optimizers.schedules.LearningRateSchedule):
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     """A subclass keeps its arguments as attributes, and gives `value`."""
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        suggest_keywords(cls)
+
+    @classmethod
+    def _suggestion_for(cls, name: str) -> str | None:
+        return suggestion(cls, name)
 
     def value(self, step: Tensor) -> Tensor:
         """The value after `step` updates; both are tensors of Keras's `floatx`, or wider."""

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import keras
 
-from talweg._core.keras_hooks import keras_private
-from talweg._core.keras_hooks.callers import running
+from talweg._core.keras_hooks import patches
+from talweg._core.keras_hooks.callers import caller, running_fits
+from talweg._core.keras_hooks.train_function import compiled_settings
 from talweg._core.notices import Notices
 from talweg.backend import Tensor, native
 from talweg.engine.chain.rate import as_float, is_schedule
@@ -45,7 +46,13 @@ class SpanningSchedule(Schedule):
 
     def __init__(self) -> None:
         self._is_span_current = False
-        self._notices, self._settings = Notices(), native.compiled_settings()
+        self._notices, self._settings = Notices(), compiled_settings()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_settings"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _settings=compiled_settings())  # no step has traced a copy
 
     def _given_length(self) -> int | None:
         raise NotImplementedError
@@ -67,8 +74,8 @@ class SpanningSchedule(Schedule):
         if self._span is None:
             if _is_for_an_update() or as_float(step) != 0:
                 # So that the cure can be tried on it.
-                if fit := next(running(keras.Model, "fit"), None):
-                    keras_private.hand_state_back(fit)
+                if fit := next(running_fits(), None):
+                    patches.hand_state_back(fit)
                 raise ValueError(
                     f"{type(self).__name__} does not know the length of the run. Give the schedule "
                     "to the optimizer and pass `fit` the callback `talweg.callbacks.RunLength()`, "
@@ -114,7 +121,7 @@ class SpanningSchedule(Schedule):
 
 def _is_for_an_update() -> bool:
     """Keras's optimizers ask for the rate of an update just as a user asks to see it."""
-    return native.is_tracing() or any(running(keras.Optimizer, "apply", "stateless_apply"))
+    return native.is_tracing() or caller(keras.Optimizer, "apply", "stateless_apply") is not None
 
 
 def without_length(schedule: Any) -> list[SpanningSchedule]:
@@ -149,7 +156,7 @@ def over_a_run_of(steps: int, schedule: Any) -> Any:
         return schedule
     schedule = copy.deepcopy(schedule)
     for inner, span in spans_within(schedule, Span(0, steps)):
-        inner._span, inner._settings = None, native.compiled_settings()  # no step has traced it
+        inner._span = None
         inner._take_span(span)
         inner._is_span_current = True
     return schedule

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from talweg._core.keras_hooks import keras_private
-from talweg._core.variables import is_overwritten
+from talweg._core.variables import is_overwritten, widest_dtype
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain.clipping import global_norm
-from talweg.engine.chain.context import Context, Outcome, Pairs
-from talweg.engine.gradients import TouchedRows, along_rows, as_dense, scaled
+from talweg.engine.chain.context import Context, Outcome
+from talweg.engine.chain.stage import Stage
+from talweg.engine.gradients import Pairs, TouchedRows, along_rows, as_dense, scaled
+from talweg.engine.state.making import Maker
 
 
 class AccumulatedNorm:
@@ -18,34 +19,37 @@ class AccumulatedNorm:
     next, each of which takes out the old values of its rows and puts in the new ones.
 
     Args:
-        wrapper: It holds the carried norms.
+        stage: The wrapper's.
+        maker: It gets the carried norms.
         sums: By the `id` of their weights.
         are_scaled: Whether they still have `loss_scale_factor` in them.
     """
 
-    def __init__(self, wrapper: Any, sums: Mapping[int, Variable], are_scaled: bool) -> None:
-        self._wrapper, self._sums, self._are_scaled = wrapper, sums, are_scaled
-        self._dtype = wrapper._widest_dtype
+    def __init__(
+        self, stage: Stage, maker: Maker, sums: Mapping[int, Variable], are_scaled: bool
+    ) -> None:
+        self._stage, self._sums, self._are_scaled = stage, sums, are_scaled
+        self._dtype = widest_dtype(stage.weights)
         self._carried = {
-            id(table): wrapper.add_slot(table, "pending_norm", shape=(), dtype=self._dtype)
-            for table in wrapper.tables()
+            id(table): maker.add_slot(table, "pending_norm", shape=(), dtype=self._dtype)
+            for table in stage.tables()
         }
 
     def around_step(
         self, pairs: Pairs, merged: Pairs, unit: float, context: Context
     ) -> tuple[Tensor, Outcome]:
         """Pass `pairs` on. Returns the norm of the mean, were this the last micro-batch."""
-        wrapper = self._wrapper
+        stage = self._stage
         if unit != 1 and not self._are_scaled:
             factor = native.tensor(unit, self._dtype)
             merged, unit = [(scaled(g, factor), v) for g, v in merged], 1.0
         dense, by_table = self._with_micro_batch({id(v): g for g, v in merged}, context)
-        steps = wrapper._calls_per_update()
+        steps = stage.calls_per_update()
         norm = global_norm([*dense, *by_table.values()], self._dtype, unit / steps)
         pairs = [(_once_known(norm, gradient), weight) for gradient, weight in pairs]
-        calls = native.read_counter(wrapper._call_counter())
-        outcome = wrapper._pass_on(pairs, context, context.averages)
-        now = native.read_counter(wrapper._call_counter())
+        calls = native.read_counter(stage.call_counter())
+        outcome = stage.pass_on(pairs, context, context.averages)
+        now = native.read_counter(stage.call_counter())
         was_skipped, is_pending = native.placed(now == calls), native.placed(now % steps != 0)
         for key, carried in self._carried.items():
             old = native.read(carried)
@@ -60,7 +64,7 @@ class AccumulatedNorm:
     ) -> tuple[list[Tensor], dict[int, Tensor]]:
         """The new sums of the dense weights, and the norms of those of the tables."""
         dense, by_table = [], {}
-        for weight in keras_private.built_variables(self._wrapper):
+        for weight in self._stage.weights:
             key, gradient = id(weight), gradients.get(id(weight))
             if key in context.frozen or is_overwritten(weight):
                 continue

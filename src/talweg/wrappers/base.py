@@ -1,34 +1,36 @@
 """The base of every wrapper."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from talweg._core import checks
-from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks import keras_private, patches
 from talweg._core.keywords import argument_names, meant
 from talweg._core.serialization import constructor_config, deserialized
-from talweg.backend import Tensor, Variable
+from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain import clipping
-from talweg.engine.chain.context import Context, Outcome, Pairs, SharedAverages
-from talweg.engine.chain.foreign import KerasMultiOptimizer, checked_inner, stage_of
+from talweg.engine.chain.context import NO_CONTEXT
 from talweg.engine.chain.stage import Stage
 from talweg.engine.facade.base import RowAwareOptimizer
-from talweg.engine.facade.released_hooks import ReleasedWrapperHooks
-from talweg.engine.facade.settings import setting_names
+from talweg.engine.facade.held import Held, KerasParts, held
+from talweg.engine.facade.holder import HoldingOptimizer, checked_inner
+from talweg.engine.facade.settings import is_property, setting_names
+from talweg.engine.gradients import Pairs
 from talweg.engine.options import Options
 from talweg.wrappers.nesting import find as find
+from talweg.wrappers.nesting import innermost
 from talweg.wrappers.nesting import unwrapped as unwrapped
 
 
-def _set_clipping(inner: Stage, options: dict[str, float | None]) -> None:
+def _set_clipping(inner: Held, options: dict[str, float | None]) -> None:
     for name, limit in options.items():
         if name not in clipping.KINDS:
             raise TypeError(f"Pass `{name}` to the wrapped optimizer. Received: {name}={limit!r}")
-        if limit is not None and any(map(inner._get_option, clipping.KINDS)):
+        if limit is not None and any(clipping.Limits.of(inner.optimizer)):
             checks.reject(name, limit, "left out, as the wrapped optimizer already clips")
         if limit is not None:
-            inner._set_option(name, checks.positive(name, limit))
+            inner.set_option(name, checks.positive(name, limit))
 
 
 def _forwarded(name: str) -> Any:
@@ -36,16 +38,15 @@ def _forwarded(name: str) -> Any:
         if self._forwards:  # Keras's constructor would overwrite the inner value with None
             self._set_option(name, value)
 
-    return property(lambda self: self._inner._get_option(name), set_on_inner)
+    return property(lambda self: getattr(self.inner_optimizer, name), set_on_inner)
 
 
-class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
+class OptimizerWrapper(HoldingOptimizer):
     """Sits around any Keras optimizer, and forwards its rate, clock, loss scale and state.
 
-    A subclass overrides `_step`, and passes the update on by `_pass_on`.
+    A subclass gives the stage that does its work in `_stage_around`.
     """
 
-    _inner: Stage
     _forwards = False
     loss_scale_factor = _forwarded("loss_scale_factor")
     weight_decay = _forwarded("weight_decay")
@@ -55,14 +56,14 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
 
     def __init__(self, optimizer: Any, name: str | None = None, **clipping: float | None) -> None:
         """A clip option is set on the wrapped optimizer, which is where clipping happens."""
-        inner = checked_inner(optimizer, type(self).__name__)
-        stage = stage_of(inner)
-        _set_clipping(stage, clipping)
-        super().__init__(name=name, **self.keras_arguments(inner))
-        self.inner_optimizer = inner
-        # Past Keras's tracking, which would give checkpoints a second path to the optimizer.
-        self.__dict__["_inner"] = stage
-        self._forwards = True
+        inner = held(checked_inner(optimizer, type(self).__name__))
+        _set_clipping(inner, clipping)
+        super().__init__(name=name, **self.keras_arguments(inner.optimizer))
+        self.inner_optimizer, self._held, self._forwards = inner.optimizer, inner, True
+        self._stage = self._stage_around(inner.stage)
+
+    def _stage_around(self, inner: Stage) -> Stage:
+        return Stage(self._supplies(), inner)
 
     @classmethod
     def _suggestion_for(cls, name: str) -> str | None:
@@ -77,11 +78,6 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
         # Given a function, Keras creates no variable for a rate that would never be used.
         return {"learning_rate": lambda: inner.learning_rate}
 
-    def __dir__(self) -> Iterable[str]:
-        # Keras saves every optimizer that `dir` leads it to, and this one stores the inner state.
-        hidden = ("inner_optimizer", "optimizer", "_optimizer", "_inner")
-        return [name for name in super().__dir__() if name not in hidden]
-
     @property
     def optimizer(self) -> Any:
         """The wrapped optimizer."""
@@ -91,7 +87,7 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
         if self._forwards and name == "loss_scale_factor":
             self._set_option(name, value)  # TensorFlow would drop the None that a scaler sets
             return
-        if self._forwards and name[0] != "_" and not hasattr(type(self), name):
+        if self._forwards and name[0] != "_" and not is_property(type(self), name):
             self._refuse_inner_setting(name, value)
         super().__setattr__(name, value)
 
@@ -107,16 +103,13 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
                     f"on `optimizer.inner_optimizer`. Received: {name}={value!r}"
                 )
 
-    def _beneath(self) -> Sequence[Stage]:
-        return [self._inner]
-
     def _set_option(self, name: str, value: Any) -> None:
-        self._inner._set_option(name, value)
+        self._held.set_option(name, value)
 
     @property
     def iterations(self) -> Tensor:
-        if isinstance(self._inner, KerasMultiOptimizer) and self._calls_per_update() > 1:
-            return self._update_count()  # Keras's counts micro-batches
+        if isinstance(self._held, KerasParts) and self._stage.calls_per_update() > 1:
+            return self._stage.update_count()  # Keras's counts micro-batches
         return self.inner_optimizer.iterations
 
     @property
@@ -130,31 +123,33 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
     lr = learning_rate = RowAwareOptimizer.learning_rate
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        is_multi = isinstance(self._inner, KerasMultiOptimizer)
+        is_multi = isinstance(self._held, KerasParts)
         for optimizer in self.inner_optimizer.optimizers if is_multi else [self.inner_optimizer]:
             optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         return self.inner_optimizer.scale_loss(loss)
 
-    def build_state(self, variables: list[Variable]) -> None:
-        self._inner._build(variables, holder=self)
-
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Tensor:
         super().apply_gradients(grads_and_vars)
         return self.iterations
 
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        return self._pass_on(pairs, context)
+    # Release 0.1 offered these; see `engine.facade.compat`.
 
-    def _pass_on(
-        self, pairs: Pairs, context: Context, averages: SharedAverages | None = None
-    ) -> Outcome:
-        """Averages from above are of the weights as this wrapper leaves them, and stop here."""
-        self._settings.note_use()
-        if averages is not context.averages:
-            context = replace(context, averages=averages)
-        return self._inner._step(pairs, self._own_context(context))
+    def apply_inner(self, pairs: Pairs) -> Tensor:
+        before, context = self._stage.update_count(), self._stage.own_context(self._context())
+        self._held.stage.step(self._stage.receive(pairs), context)
+        return before
+
+    def with_table_rows(self, pairs: Pairs) -> Pairs:
+        return self._stage.receive(pairs)
+
+    def rate_scope(self) -> AbstractContextManager[Any]:
+        """A scope in which the wrapped optimizer, asked directly, reads the wrapper's clock."""
+        rates, clock = self._stage.rates(), self._stage.own_context(NO_CONTEXT).clock
+        if clock is None or len(rates) != 1 or rates[0].is_constant:
+            return nullcontext()
+        return patches.schedule_fixed_at(innermost(self)[0], native.placed(clock))
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, **self._arguments(), **self._clipping_of_parts()}
@@ -164,7 +159,7 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
 
     def _clipping_of_parts(self) -> dict[str, Any]:
         """The config of Keras's `MultiOptimizer` has no room for it."""
-        if not isinstance(self._inner, KerasMultiOptimizer):
+        if not isinstance(self._held, KerasParts):
             return {}
         limits = {kind: limit for kind in clipping.KINDS if (limit := getattr(self, kind))}
         return {"clipping_of_parts": limits} if limits else {}
@@ -174,5 +169,5 @@ class OptimizerWrapper(ReleasedWrapperHooks, RowAwareOptimizer):
         config = dict(config)
         limits = config.pop("clipping_of_parts", {})
         wrapper = cls(**deserialized(config, custom_objects))
-        _set_clipping(wrapper, limits)
+        _set_clipping(held(wrapper), limits)
         return wrapper

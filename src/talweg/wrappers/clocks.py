@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import keras
 
-from talweg._core.held_optimizers import optimizers_of
 from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.engine.chain.rate import is_schedule
-from talweg.engine.chain.stage import Stage
+from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.nesting import parts_of
 
@@ -69,7 +69,7 @@ def _clocked_schedules(
             part, updates.period, updates.position % updates.period, epochs
         )
     if is_schedule(rate := keras_private.learning_rate_source(optimizer)):
-        stride = 1 if isinstance(optimizer, Stage) else accumulated
+        stride = 1 if isinstance(optimizer, RowAwareOptimizer) else accumulated
         yield rate, epochs or updates._replace(stride=stride)
     for name, setting in sorted(vars(optimizer).items()):  # such as `weight_decay`
         if name[0] != "_" and is_schedule(setting):
@@ -80,9 +80,9 @@ def _epoch_clock(optimizer: EpochCounting, period: int, pending: int) -> Clock:
     epochs, updates = _count(optimizer.epochs), optimizer.steps_per_epoch
     if updates is None:
         return Clock(epochs, updates_per_step=None)
-    accumulated = optimizer._calls_per_update()
+    accumulated = optimizer._stage.calls_per_update()
     calls_per_epoch = updates * accumulated
-    calls = epochs * calls_per_epoch + _count(optimizer._call_counter()) % calls_per_epoch
+    calls = epochs * calls_per_epoch + _count(optimizer._stage.call_counter()) % calls_per_epoch
     return Clock(calls * period + pending, period * accumulated, updates)
 
 

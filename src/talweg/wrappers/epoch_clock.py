@@ -3,6 +3,7 @@
 from typing import Any
 
 from talweg._core.serialization import register
+from talweg.engine.chain.stage import Stage
 from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.nesting import find
@@ -33,8 +34,6 @@ class EpochClock(EpochCounting, OptimizerWrapper):
         [0.85 1.2 ]
     """
 
-    _reads_gradients = False
-
     def __init__(
         self, optimizer: Any, steps_per_epoch: int | None = None, name: str | None = None
     ) -> None:
@@ -42,3 +41,6 @@ class EpochClock(EpochCounting, OptimizerWrapper):
         if find(self.inner_optimizer, EpochCounting) is not None:
             raise ValueError(f"The optimizer already has an epoch clock. Received: {optimizer!r}")
         self.start_counting(steps_per_epoch)
+
+    def _stage_around(self, inner: Stage) -> Stage:
+        return inner  # `start_counting` adds the only stage that it needs

@@ -9,15 +9,15 @@ from talweg.backend import Tensor, Variable, native
 
 
 class CopyKeeper(Protocol):
-    def _call_counter(self) -> Variable: ...
+    def call_counter(self) -> Variable: ...
 
-    def _hides_live_weights(self) -> bool:
+    def hides_live_weights(self) -> bool:
         """Whether the model holds other values than those that training would go on from."""
 
-    def _follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
+    def follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
         """The weight is about to be set. `is_whole`: count even the entries that stay as new."""
 
-    def _restart(self, weight: Variable) -> None:
+    def restart(self, weight: Variable) -> None:
         """Make all copies of the weight equal to it."""
 
 
@@ -29,7 +29,7 @@ class Follower(Watcher):
     until the optimizer is next called.
 
     Args:
-        keeper: The wrapper.
+        keeper: A wrapper's stage.
         weights: Those that it has copies of.
         copies: For each weight, the variables that the keeper would write on its account.
     """
@@ -37,7 +37,7 @@ class Follower(Watcher):
     def __init__(
         self, keeper: CopyKeeper, weights: Sequence[Variable], copies: Sequence[list[Variable]]
     ) -> None:
-        self.keeper, self._counter = keeper, keeper._call_counter()
+        self.keeper, self._counter = keeper, keeper.call_counter()
         self._weights = {id(weight): weight for weight in weights}
         self._copies: Mapping[int, list[Variable]] = dict(zip(self._weights, copies, strict=True))
         self._came_first: dict[int, Literal["weight", "copy"]] = {}
@@ -78,12 +78,12 @@ class Follower(Watcher):
             del self._came_first[copy]
         self._came_first |= dict.fromkeys(copies - loaded, "weight")
         if not loaded:
-            is_whole = any(f.keeper._hides_live_weights() for f in _followers_of(weight))
-            self.keeper._follow(weight, value, is_whole)
+            is_whole = any(f.keeper.hides_live_weights() for f in _followers_of(weight))
+            self.keeper.follow(weight, value, is_whole)
 
     def after_unseen_assign(self, variable: Variable) -> None:
         with own_writes():
-            self.keeper._follow(variable, native.copy(native.read(variable)), is_whole=True)
+            self.keeper.follow(variable, native.copy(native.read(variable)), is_whole=True)
 
     def before_load(self, reports_weights: bool) -> None:
         """Keras loads a model's attributes by name, so `g_optimizer` before `generator`."""
@@ -114,7 +114,7 @@ class Follower(Watcher):
         with own_writes():
             for key, frozen_at in self._frozen_at.items():
                 if frozen_at != calls:
-                    self.keeper._restart(self._weights[key])
+                    self.keeper.restart(self._weights[key])
         self._frozen_at = dict.fromkeys(self._frozen_at, calls)
 
 
@@ -123,7 +123,7 @@ def restart_copies(weight: Variable, but_for: CopyKeeper) -> None:
     with own_writes():
         for follower in _followers_of(weight):
             if follower.keeper is not but_for:
-                follower.keeper._restart(weight)
+                follower.keeper.restart(weight)
 
 
 def _followers_of(weight: Variable) -> list[Follower]:

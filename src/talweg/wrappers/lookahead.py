@@ -1,17 +1,72 @@
 """Lookahead."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from talweg._core import checks
-from talweg._core.keras_hooks import keras_private
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.chain.context import Context, Outcome, Pairs
-from talweg.engine.facade.released_hooks import own_stage
+from talweg.engine.chain.context import Context, Outcome
+from talweg.engine.chain.stage import Stage
+from talweg.engine.gradients import Pairs
 from talweg.wrappers.base import OptimizerWrapper
 from talweg.wrappers.following import Follower, overwrite
+
+
+class Sync(NamedTuple):
+    period: int
+    step_size: float
+
+
+class LookaheadStage(Stage):
+    """`slow` has the slow copies, by the `id` of their weights."""
+
+    reads_gradients = False
+    settings: Sync
+    slow: dict[int, Variable]
+    follower: Follower | None = None
+
+    def start(self, new_weights: list[Variable]) -> None:
+        if self.follower:
+            self.follower.restart_frozen()
+        if not native.was_restored([self.slow[id(weight)] for weight in new_weights]):
+            for weight in new_weights:
+                self.restart(weight)
+        self.follower = Follower(self, self.weights, [[self.slow[id(w)]] for w in self.weights])
+
+    def step(self, pairs: Pairs, context: Context) -> Outcome:
+        outcome = self.pass_on(pairs, replace(context, moves_all_rows=True))
+        is_due = outcome.is_update & (self.update_count() % self.settings.period == 0)
+        self.run_if(is_due, lambda: self._sync(context.frozen), context)
+        return outcome
+
+    def _sync(self, frozen: frozenset[int]) -> None:
+        self.outside.settle(frozen)
+        for weight in self.weights:
+            if not is_overwritten(weight) and id(weight) not in frozen:
+                old = native.read(slow := self.slow[id(weight)])
+                fast = native.cast_like(native.read(weight), old)
+                new = native.lerp(old, fast, self.settings.step_size)
+                native.write(slow, new)
+                native.write(weight, native.copy(new))
+
+    def quiet_tables(self) -> list[Variable]:
+        return []
+
+    def hides_live_weights(self) -> bool:
+        return False
+
+    def follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
+        """Entries that keep their value keep their slow one, as under a callback that prunes."""
+        slow = self.slow[id(weight)]
+        new = native.tensor(value, slow.dtype)
+        if not is_whole:
+            new = native.where(value == native.read(weight), native.read(slow), new)
+        overwrite(slow, new)
+
+    def restart(self, weight: Variable) -> None:
+        overwrite(self.slow[id(weight)], native.read(weight))
 
 
 @register
@@ -46,7 +101,7 @@ class Lookahead(OptimizerWrapper):
         [0.7 1.4]
     """
 
-    _reads_gradients = False
+    _stage: LookaheadStage
 
     def __init__(
         self,
@@ -59,18 +114,20 @@ class Lookahead(OptimizerWrapper):
         super().__init__(optimizer, name, **clipping)
         self.sync_period = checks.integer("sync_period", sync_period, minimum=1)
         self.slow_step_size = checks.fraction("slow_step_size", slow_step_size)
-        self._follower: Follower | None = None
 
     def _accept_setting(self, name: str, old: Any) -> None:
         checks.integer("sync_period", self.sync_period, minimum=1)
         checks.fraction("slow_step_size", self.slow_step_size)
 
-    def _tables_moved_by_rows(self) -> list[Variable]:
-        return []
+    def _stage_around(self, inner: Stage) -> Stage:
+        return LookaheadStage(self._supplies(), inner)
+
+    def _configure(self) -> None:
+        self._stage.settings = Sync(self.sync_period, self.slow_step_size)
 
     def build_state(self, variables: list[Variable]) -> None:
         super().build_state(variables)
-        self._slow = [self.add_slot(variable, "slow") for variable in variables]
+        self._stage.slow = {id(weight): self.add_slot(weight, "slow") for weight in variables}
         for table in self.tables():
             self._notices.slow_path(
                 table, "each of Lookahead's syncs visits every row. Raise `sync_period`."
@@ -78,47 +135,12 @@ class Lookahead(OptimizerWrapper):
 
     def start_state(self) -> None:
         super().start_state()
-        weights = keras_private.built_variables(self)
-        if not native.was_restored(self._slow):
-            for weight in weights:
-                self._restart(weight)
-        self._follower = Follower(self, weights, [[slow] for slow in self._slow])
-
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        outcome = self._pass_on(pairs, replace(context, moves_all_rows=True))
-        is_due = outcome.is_update & (self._update_count() % self.sync_period == 0)
-        self._run_if(is_due, lambda: self._sync(context), context)
-        return outcome
-
-    def _sync(self, context: Context) -> None:
-        own_stage(self)._catch_up(context.frozen)
-        for slow, variable in zip(self._slow, keras_private.built_variables(self), strict=True):
-            if not is_overwritten(variable) and id(variable) not in context.frozen:
-                old = native.read(slow)
-                new = native.lerp(
-                    old, native.cast_like(native.read(variable), old), self.slow_step_size
-                )
-                native.write(slow, new)
-                native.write(variable, native.copy(new))
+        self._stage.start(self._stage.weights)
 
     def _keeps_live_weights(self) -> bool:
         return True
 
-    def _hides_live_weights(self) -> bool:
-        return False
-
-    def _follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
-        """Entries that keep their value keep their slow one, as under a callback that prunes."""
-        slow = self._slow[self._position(weight)]
-        new = native.tensor(value, slow.dtype)
-        if not is_whole:
-            new = native.where(value == native.read(weight), native.read(slow), new)
-        overwrite(slow, new)
-
-    def _restart(self, weight: Variable) -> None:
-        overwrite(self._slow[self._position(weight)], native.read(weight))
-
     def end_fit(self, variables: list[Variable]) -> None:
-        if self._follower:
-            self._follower.restart_frozen()
+        if self._stage.follower:
+            self._stage.follower.restart_frozen()
         super().end_fit(variables)

@@ -1,8 +1,10 @@
 """Dynamic loss scaling at the cost of the touched rows."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -10,16 +12,76 @@ from talweg._core import checks
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.engine.chain.context import Context, Outcome
+from talweg.engine.chain.stage import Stage
 from talweg.engine.facade.epochs import EpochCounting
-from talweg.engine.gradients import scaled
-from talweg.engine.state.storage import NamedState
+from talweg.engine.gradients import Pairs, scaled
+from talweg.engine.state.waiting import NamedState
 from talweg.wrappers.base import OptimizerWrapper
+from talweg.wrappers.monitoring_stage import MonitoringStage
 from talweg.wrappers.nesting import find
-from talweg.wrappers.skip_non_finite import SkipNonFinite, all_finite
+from talweg.wrappers.skip_non_finite import SkippingStage, all_finite
 
 _FLOOR = 2.0**-14  # the least normal float16
 _CEILING = 2.0**64  # reached only by gradients that vanish; the loss times this is still finite
+
+
+class Scaling(NamedTuple):
+    initial_scale: float
+    growth_steps: int
+
+
+class ScalingStage(Stage):
+    """`used_initial_scale` says that the loss was multiplied by that, and not by `scale`."""
+
+    settings: Scaling
+    scale: Variable
+    counter: Variable
+    used_initial_scale = False
+
+    def step(self, pairs: Pairs, context: Context) -> Outcome:
+        scale, before = native.copy(native.read(self.scale)), self.update_count()
+        initial, context = self.settings.initial_scale, replace(context, has_scaler=True)
+        used = native.zeros_like(scale) + initial if self.used_initial_scale else scale
+        self.used_initial_scale = False
+        unscaled = [(g if is_overwritten(v) else scaled(g, 1 / used), v) for g, v in pairs]
+        finite = all_finite(unscaled)  # a scale below 1 can make a finite gradient overflow
+        self.run_if(finite, partial(self.pass_on, unscaled, context), context)
+        self._move_scale(scale, finite)
+        self._report_skip(~finite, is_bad=~finite & (scale <= min(1.0, initial)))
+        return Outcome(self.update_count() != before)
+
+    def _report_skip(self, is_skipped: Tensor, is_bad: Tensor) -> None:
+        """A batch whose data are to blame is for a `SkipNonFinite` to count, if there is one."""
+        skippers = list(_outermost_skippers(self))
+        for stage in self.walk():
+            if isinstance(stage, MonitoringStage):
+                stage.note_scaler_skip(is_skipped & ~is_bad if skippers else is_skipped)
+        for skipper in skippers:
+            skipper.note_bad_batch(is_bad)
+
+    def _move_scale(self, scale: Tensor, finite: Tensor) -> None:
+        """A scale that has sunk to the floor was not the cause, and climbs back at every step.
+
+        The counter is -1 meanwhile.
+        """
+        initial = self.settings.initial_scale
+        floor, counter = min(1.0, initial) * _FLOOR, native.read(self.counter)
+        grows = (counter < 0) | (counter + 1 >= self.settings.growth_steps)
+        grown = native.minimum(scale * 2, max(_CEILING, initial))
+        moved = native.where(finite, native.where(grows, grown, scale), scale / 2)
+        climbs = native.where(finite, (counter < 0) & (grown < initial), scale <= floor)
+        calm_steps = (counter + 1) * native.cast_like(finite & ~grows, counter)
+        native.write(self.scale, native.maximum(moved, floor))
+        native.write(self.counter, calm_steps - native.cast_like(climbs, counter))
+
+
+def _outermost_skippers(stage: Stage) -> Iterator[SkippingStage]:
+    if isinstance(stage, SkippingStage):
+        yield stage
+    else:
+        for inner in stage.beneath:
+            yield from _outermost_skippers(inner)
 
 
 @register
@@ -49,6 +111,8 @@ class LossScaleOptimizer(OptimizerWrapper, keras.optimizers.LossScaleOptimizer):
         [0.85 1.2 ]
     """
 
+    _stage: ScalingStage
+
     def __init__(
         self,
         inner_optimizer: Any,
@@ -59,42 +123,22 @@ class LossScaleOptimizer(OptimizerWrapper, keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, name)
         self.initial_scale = checks.positive("initial_scale", initial_scale)
         self.dynamic_growth_steps = checks.integer("dynamic_growth_steps", dynamic_growth_steps, 1)
-        self._used_initial_scale = False
 
     def keras_arguments(self, inner: Any) -> dict[str, Any]:
         return {"inner_optimizer": inner}
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         # Loaded state waits for the build, which in eager mode comes only after this call.
-        self._used_initial_scale = not self.built and self._storage.is_waiting
+        self._stage.used_initial_scale = not self.built and self._storage.is_waiting
         return keras.optimizers.LossScaleOptimizer.scale_loss(self, super().scale_loss(loss))
 
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        scale, before = native.copy(native.read(self.dynamic_scale)), self._update_count()
-        used = native.zeros_like(scale) + self.initial_scale if self._used_initial_scale else scale
-        self._used_initial_scale = False
-        unscaled = [(g if is_overwritten(v) else scaled(g, 1 / used), v) for g, v in pairs]
-        finite = all_finite(unscaled)  # a scale below 1 can make a finite gradient overflow
-        self._run_if(finite, partial(self._pass_on, unscaled, context), context)
-        self._move_scale(scale, finite)
-        is_bad = ~finite & (scale <= min(1.0, self.initial_scale))
-        self._note_scaler_skip(~finite & ~is_bad if find(self, SkipNonFinite) else ~finite)
-        self._note_bad_batch(is_bad)
-        return Outcome(self._update_count() != before)
+    def _stage_around(self, inner: Stage) -> Stage:
+        return ScalingStage(self._supplies(), inner)
 
-    def _move_scale(self, scale: Tensor, finite: Tensor) -> None:
-        """A scale that has sunk to the floor was not the cause, and climbs back at every step.
-
-        `step_counter` is -1 meanwhile.
-        """
-        floor, counter = min(1.0, self.initial_scale) * _FLOOR, native.read(self.step_counter)
-        grows = (counter < 0) | (counter + 1 >= self.dynamic_growth_steps)
-        grown = native.minimum(scale * 2, max(_CEILING, self.initial_scale))
-        moved = native.where(finite, native.where(grows, grown, scale), scale / 2)
-        climbs = native.where(finite, (counter < 0) & (grown < self.initial_scale), scale <= floor)
-        calm_steps = (counter + 1) * native.cast_like(finite & ~grows, counter)
-        native.write(self.dynamic_scale, native.maximum(moved, floor))
-        native.write(self.step_counter, calm_steps - native.cast_like(climbs, counter))
+    def _configure(self) -> None:
+        self._stage.settings = Scaling(self.initial_scale, self.dynamic_growth_steps)
+        if self.built:
+            self._stage.scale, self._stage.counter = self.dynamic_scale, self.step_counter
 
     def _accept_setting(self, name: str, old: Any) -> None:
         if name == "initial_scale":

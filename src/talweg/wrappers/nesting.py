@@ -18,9 +18,15 @@ def unwrapped(optimizer: Any) -> Iterator[Any]:
 def parts_of(optimizer: Any) -> list[Any]:
     """The optimizers among which it divides its variables, if it does."""
     if isinstance(optimizer, PartitionedOptimizer):
-        return [part.optimizer for part in optimizer._parts.active()]
+        return [part.optimizer for part in optimizer._held.active]
     parts = list(getattr(optimizer, "optimizers", ()))  # Keras's `MultiOptimizer`
     return [part for part in parts if part.built or not optimizer.built]
+
+
+def innermost(optimizer: Any) -> list[Any]:
+    """Those that update weights themselves: the last of `unwrapped`, or those within its parts."""
+    *_, last = unwrapped(optimizer)
+    return [each for part in parts_of(last) for each in innermost(part)] or [last]
 
 
 def find_all(optimizer: Any, cls: type[Found]) -> list[Found]:

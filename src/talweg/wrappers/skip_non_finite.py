@@ -6,21 +6,107 @@ import threading
 from functools import partial, reduce
 from typing import Any
 
-import keras
-
 from talweg._core import checks
 from talweg._core.keras_hooks.watching import Watcher, watch
 from talweg._core.serialization import register
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.chain.context import Context, Outcome, Pairs
-from talweg.engine.gradients import values_of
-from talweg.engine.state.storage import NamedState
+from talweg.engine.chain.context import Context, Outcome
+from talweg.engine.chain.stage import Stage, Supplies
+from talweg.engine.gradients import Pairs, values_of
+from talweg.engine.state.waiting import NamedState
 from talweg.wrappers.base import OptimizerWrapper
 
 
 def all_finite(pairs: Pairs) -> Tensor:
     flags = [native.all_finite(native.tensor(values_of(gradient))) for gradient, _ in pairs]
     return reduce(operator.and_, flags) if flags else native.tensor(True)
+
+
+class SkippingStage(Stage):
+    max_consecutive: int | None
+
+    def __init__(
+        self, supplies: Supplies, inner: Stage, skipped: Variable, consecutive: Variable
+    ) -> None:
+        super().__init__(supplies, inner)
+        self.skipped, self.consecutive = skipped, consecutive
+        self.has_scaler_above = False
+        self._alarm = _Alarm(self)
+
+    def error(self) -> FloatingPointError:
+        return FloatingPointError(
+            f"Training stopped: more than max_consecutive={self.max_consecutive} steps in a row "
+            "had a non-finite gradient. The weights are those of the last finite step."
+        )
+
+    def step(self, pairs: Pairs, context: Context) -> Outcome:
+        limit, run = self.max_consecutive, native.copy(native.read(self.consecutive))
+        before, proceed = self.update_count(), all_finite(pairs)
+        if limit is not None:
+            self.check_scaler(context.has_scaler)
+        if limit is not None and not native.can_raise():
+            proceed = proceed & (run <= limit)
+            self._alarm.wait_for((context.all_state or self._state)())
+        self.run_if(proceed, partial(self.pass_on, pairs, context), context)
+        skip = native.cast_like(~proceed, run)
+        self._count(skip, (run + 1) * skip)
+        return Outcome(self.update_count() != before)
+
+    def check_scaler(self, is_ours: bool) -> None:
+        if is_ours:
+            self.has_scaler_above = False  # it reports what it skips
+        elif self.has_scaler_above:
+            self.notices.warn(
+                "Keras's loss scaler, which `mixed_float16` adds, hides the steps that it skips "
+                f"from max_consecutive={self.max_consecutive}. Compile with "
+                "`talweg.optimizers.LossScaleOptimizer(optimizer)` instead."
+            )
+
+    def note_bad_batch(self, is_bad: Tensor) -> None:
+        run = native.read(self.consecutive)
+        skip = native.cast_like(is_bad, run)
+        self.has_scaler_above = False
+        self._count(skip, run + skip)
+
+    def _count(self, skip: Tensor, run: Tensor) -> None:
+        native.write(self.skipped, native.read(self.skipped) + skip)
+        native.write(self.consecutive, run)
+        if self.max_consecutive is not None:
+            # Reading both back makes a graph finish its writes before it fails.
+            counted = (native.read(self.skipped) > 0) & (skip > 0)
+            overrun = counted & (native.read(self.consecutive) > self.max_consecutive)
+            native.raise_if(overrun, self.error(), self._alarm.has_rung.set)
+
+    def take_overrun(self) -> bool:
+        """Whether the limit is passed. If so the count starts anew, for training to go on."""
+        limit = self.max_consecutive
+        if is_over := limit is not None and int(self.consecutive.numpy()) > limit:
+            self.consecutive.assign(0)
+        self._alarm.has_rung.clear()
+        return is_over
+
+
+class _Alarm(Watcher):
+    """Raises the error that a compiled JAX step could not, once the state is back in Keras.
+
+    No other code of an optimizer runs within JAX's `fit` before its end.
+    """
+
+    def __init__(self, stage: SkippingStage) -> None:
+        self._stage, self._last = stage, None
+        self.has_rung = threading.Event()
+        watch(stage.consecutive, self)
+
+    def wait_for(self, state: list[Variable]) -> None:
+        self._last = state[-1]
+        watch(self._last, self)
+
+    def after_assign(self, variable: Variable, is_handed_back: bool) -> None:
+        if not (is_handed_back or self.has_rung.is_set()):
+            if variable is self._stage.consecutive:
+                self._stage.take_overrun()  # a stopped run is being loaded
+        elif variable is self._last and not sys.exception() and self._stage.take_overrun():
+            raise self._stage.error()
 
 
 @register
@@ -56,90 +142,45 @@ class SkipNonFinite(OptimizerWrapper):
         ([1.0, 1.0], 1)
     """
 
+    _stage: SkippingStage
+
     def __init__(
         self, optimizer: Any, max_consecutive: int | None = None, name: str | None = None
     ) -> None:
         super().__init__(optimizer, name)
         self.max_consecutive = _checked_limit(max_consecutive)
+        self._counts_before_fit = (0, 0)
+        self._configure()
+
+    def _stage_around(self, inner: Stage) -> Stage:
         self.skipped = self.add_counter("skipped")
         self.consecutive = self.add_counter("consecutive")
-        self._alarm = _Alarm(self)
-        self._has_scaler_above = False
-        self._counts_before_fit = (0, 0)
+        return SkippingStage(self._supplies(), inner, self.skipped, self.consecutive)
+
+    def _configure(self) -> None:
+        self._stage.max_consecutive = self.max_consecutive
 
     def _accept_setting(self, name: str, old: Any) -> None:
         _checked_limit(self.max_consecutive)
 
     def _set_option(self, name: str, value: Any) -> None:
         # This is all that a loss scaler ever tells the optimizer that it wraps.
-        self._has_scaler_above |= name == "loss_scale_factor" and value is None
+        self._stage.has_scaler_above |= name == "loss_scale_factor" and value is None
         super()._set_option(name, value)
-
-    def _error(self) -> FloatingPointError:
-        return FloatingPointError(
-            f"Training stopped: more than max_consecutive={self.max_consecutive} steps in a row "
-            "had a non-finite gradient. The weights are those of the last finite step."
-        )
-
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        limit, run = self.max_consecutive, native.copy(native.read(self.consecutive))
-        before, proceed = self._update_count(), all_finite(pairs)
-        if limit is not None:
-            self._check_scaler(context.outermost)
-        if limit is not None and not native.can_raise():
-            proceed = proceed & (run <= limit)
-            self._alarm.wait_for(context.outermost or self)
-        self._run_if(proceed, partial(self._pass_on, pairs, context), context)
-        skip = native.cast_like(~proceed, run)
-        self._count(skip, (run + 1) * skip)
-        return Outcome(self._update_count() != before)
-
-    def _check_scaler(self, outermost: Any) -> None:
-        if isinstance(outermost, keras.optimizers.LossScaleOptimizer):
-            self._has_scaler_above = False  # it is ours, and reports what it skips
-        elif self._has_scaler_above:
-            self._notices.warn(
-                "Keras's loss scaler, which `mixed_float16` adds, hides the steps that it skips "
-                f"from max_consecutive={self.max_consecutive}. Compile with "
-                "`talweg.optimizers.LossScaleOptimizer(optimizer)` instead."
-            )
-
-    def _note_bad_batch(self, is_bad: Tensor) -> None:
-        run = native.read(self.consecutive)
-        skip = native.cast_like(is_bad, run)
-        self._has_scaler_above = False
-        self._count(skip, run + skip)
-
-    def _count(self, skip: Tensor, run: Tensor) -> None:
-        native.write(self.skipped, native.read(self.skipped) + skip)
-        native.write(self.consecutive, run)
-        if self.max_consecutive is not None:
-            # Reading both back makes a graph finish its writes before it fails.
-            counted = (native.read(self.skipped) > 0) & (skip > 0)
-            overrun = counted & (native.read(self.consecutive) > self.max_consecutive)
-            native.raise_if(overrun, self._error(), self._alarm.has_rung.set)
-
-    def _take_overrun(self) -> bool:
-        """Whether the limit is passed. If so the count starts anew, for training to go on."""
-        limit = self.max_consecutive
-        if is_over := limit is not None and int(self.consecutive.numpy()) > limit:
-            self.consecutive.assign(0)
-        self._alarm.has_rung.clear()
-        return is_over
 
     def load_named_state(self, state: NamedState) -> None:
         super().load_named_state(state)
-        self._take_overrun()
+        self._stage.take_overrun()
 
     def end_fit(self, variables: list[Variable]) -> None:
         super().end_fit(variables)
-        is_over, before = self._take_overrun(), self._counts_before_fit
-        self._counts_before_fit = int(self._call_counter().numpy()), int(self.skipped.numpy())
+        is_over, before = self._stage.take_overrun(), self._counts_before_fit
+        self._counts_before_fit = int(self._stage.call_counter().numpy()), int(self.skipped.numpy())
         if is_over and not isinstance(sys.exception(), FloatingPointError):
-            raise self._error()
-        is_unreached = before == self._counts_before_fit and self._has_scaler_above
+            raise self._stage.error()
+        is_unreached = before == self._counts_before_fit and self._stage.has_scaler_above
         if is_unreached and self.max_consecutive is not None and not sys.exception():
-            self._check_scaler(None)
+            self._stage.check_scaler(is_ours=False)
             raise FloatingPointError(
                 "Keras's loss scaler let no step through in this `fit`: every gradient was "
                 "non-finite. The weights are as they were."
@@ -148,26 +189,3 @@ class SkipNonFinite(OptimizerWrapper):
 
 def _checked_limit(limit: Any) -> int | None:
     return None if limit is None else checks.integer("max_consecutive", limit)
-
-
-class _Alarm(Watcher):
-    """Raises the error that a compiled JAX step could not, once the state is back in Keras.
-
-    No other code of an optimizer runs within JAX's `fit` before its end.
-    """
-
-    def __init__(self, optimizer: SkipNonFinite) -> None:
-        self._optimizer, self._last = optimizer, None
-        self.has_rung = threading.Event()
-        watch(optimizer.consecutive, self)
-
-    def wait_for(self, outermost: Any) -> None:
-        self._last = outermost.variables[-1]
-        watch(self._last, self)
-
-    def after_assign(self, variable: Variable, is_handed_back: bool) -> None:
-        if not (is_handed_back or self.has_rung.is_set()):
-            if variable is self._optimizer.consecutive:
-                self._optimizer._take_overrun()  # a stopped run is being loaded
-        elif variable is self._last and not sys.exception() and self._optimizer._take_overrun():
-            raise self._optimizer._error()

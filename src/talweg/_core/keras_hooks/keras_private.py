@@ -1,15 +1,12 @@
-"""The one place that touches Keras's underscore attributes.
+"""Keras's underscore attributes, each under a name that says what it is for."""
 
-Each is named in `tests/core/test_private_hooks.py`, which fails if a Keras release moves one.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from talweg._core.strategies import strategy_scope
 from talweg.backend import Tensor, Variable
+
+Class = TypeVar("Class", bound=type)
 
 CHECKPOINT_CALLBACK_STATE = ("_batches_seen_since_last_saving", "_last_batch_seen")
 SWAP_CALLBACK_STATE = ("_ema_weights_in_model",)
@@ -25,43 +22,18 @@ def learning_rate_source(optimizer: Any) -> Any:
     return optimizer._learning_rate
 
 
-@contextmanager
-def twin(optimizer: Any, rate: Tensor | None, replaced: dict[str, Any]) -> Iterator[Any]:
-    """A second object with the optimizer's very variables, but another rate or other attributes.
+class StoredRate:
+    """The place in an optimizer where Keras keeps its rate.
 
-    The optimizer itself stays as it is for whoever else reads it, such as a thread that saves it.
-    What the twin's own methods set, such as a count kept in Python, is set on it afterwards.
+    Args:
+        accessor: The `learning_rate` property that knows of nothing else.
     """
-    if rate is not None:
-        replaced = replaced | {"_learning_rate": lambda: rate}
-    other = object.__new__(type(optimizer))
-    given = vars(optimizer) | replaced
-    vars(other).update(given)
-    yield other
-    for name, value in vars(other).items():
-        if name not in replaced and (name not in given or given[name] is not value):
-            vars(optimizer)[name] = value
 
-
-def preparing_variables(optimizer: Any, prepare: Callable[[Variable], None]) -> Any:
-    """A `twin` that hands each variable that it adds to `prepare`, before that is tracked."""
-
-    def track(variable: Variable) -> None:
-        prepare(variable)
-        optimizer._track_variable(variable)
-
-    return twin(optimizer, None, {"_track_variable": track})
-
-
-@contextmanager
-def schedule_fixed_at(optimizer: Any, step: Tensor) -> Iterator[None]:
-    """Only for the released hook `rate_scope`."""
-    original = optimizer._learning_rate
-    vars(optimizer)["_learning_rate"] = lambda: original(step)
-    try:
-        yield
-    finally:
-        vars(optimizer)["_learning_rate"] = original
+    def __init__(self, optimizer: Any, accessor: Any) -> None:
+        self.counter = call_counter(optimizer)
+        self.source: Callable[[], Any] = partial(learning_rate_source, optimizer)
+        self.value: Callable[[], Tensor] = partial(accessor.fget, optimizer)
+        self.replace: Callable[[Any], None] = partial(accessor.fset, optimizer)
 
 
 def built_variables(optimizer: Any) -> list[Variable]:
@@ -76,8 +48,10 @@ def position(optimizer: Any, variable: Variable) -> int | None:
 
 def accumulators(optimizer: Any) -> dict[int, Variable]:
     """By the `id` of their weights."""
-    sums = getattr(optimizer, "_accumulated_gradients", ())
-    return dict(zip(map(id, optimizer._trainable_variables), sums, strict=False))
+    if not (optimizer.built and optimizer.gradient_accumulation_steps):
+        return {}
+    weights = map(id, optimizer._trainable_variables)
+    return dict(zip(weights, optimizer._accumulated_gradients, strict=True))
 
 
 def default_part(multi_optimizer: Any) -> Any:
@@ -95,7 +69,7 @@ def part_place(multi_optimizer: Any, variable: Variable) -> int:
     return int(multi_optimizer._var_to_optimizer_idx[multi_optimizer._var_key(variable)])
 
 
-def ema_averages(optimizer: Any) -> list[Variable]:
+def ema_averages(optimizer: Any) -> list[Variable | None]:
     """The averages of `use_ema`, which `keras.callbacks.SwapEMAWeights` looks for too."""
     return list(getattr(optimizer, "_model_variables_moving_average", ()))
 
@@ -132,19 +106,8 @@ def origin(tensor: Any) -> tuple[Any, int, list[Any]]:
     return operation, place, list(operation._inbound_nodes[call].input_tensors)
 
 
-def divert_store(store: Any, **methods: Callable[..., Any]) -> None:
-    """Replace methods of the object that Keras makes to write or read one weights file."""
-    if not callable(getattr(store, "make", None)):
-        raise NotImplementedError(
-            f"talweg's checkpoints do not know this version of Keras, which saves to {type(store)}."
-        )
-    vars(store).update(methods)
-
-
-def build_from_batch(model: Any, batch: Any) -> None:
-    """Create the variables of the model, its loss and its metrics, without a step."""
-    with strategy_scope(model):
-        model._symbolic_build(data_batch=batch)
+def build_symbolically(model: Any, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
 
 
 def build_as_fit_would(model: Any, batch: Any) -> None:
@@ -152,39 +115,9 @@ def build_as_fit_would(model: Any, batch: Any) -> None:
     getattr(model, "_maybe_symbolic_build", model._symbolic_build)(data_batch=batch)
 
 
-def set_epoch_logs(model: Any, given: Any, own: Any, more: Callable[[], dict[str, Any]]) -> None:
-    """If the epoch's last step gives the logs `given`, make its logs from `own` and `more()`."""
-
-    def epoch_logs(logs: Any) -> Any:
-        plain = partial(type(model)._get_metrics_result_or_logs, model)
-        return {**plain(own), **more()} if logs is given else plain(logs)
-
-    vars(model)["_get_metrics_result_or_logs"] = epoch_logs
-
-
-def unset_epoch_logs(model: Any) -> None:
-    vars(model).pop("_get_metrics_result_or_logs", None)
-
-
-def batches_in_data(fit_locals: dict[str, Any]) -> int | None:
-    """The batches in one pass over the data of a running `fit`, if that is known."""
-    iterator = fit_locals.get("epoch_iterator")  # a model's own `fit` may have none
-    return None if iterator is None else iterator.data_adapter.num_batches
-
-
 def is_detached(optimizer: Any) -> bool:
     """Whether JAX's `fit` holds the state; it never hands it back if its first step fails."""
     return any(variable._value is None for variable in optimizer.variables)
-
-
-def hand_state_back(fit_locals: dict[str, Any]) -> None:
-    """Have JAX's `fit` return the values to the variables, although its first step will fail."""
-    model, state = fit_locals["self"], fit_locals.get("state")
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    # With `use_ema`, Keras would go on to overwrite the weights with averages that are still 0.
-    if state is not None and not optimizer.use_ema:
-        kinds = ("trainable", "non_trainable", "optimizer", "metrics")
-        model._jax_state = {f"{kind}_variables": x for kind, x in zip(kinds, state, strict=True)}
 
 
 def holds_value(variable: Variable) -> bool:
@@ -218,13 +151,14 @@ def mode_of(metric: Any) -> str | None:
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
 
 
-class DecayHook:
-    """Listed before a Keras optimizer, has `decay_weights` replace its weight decay."""
+def decaying_by_itself(cls: Class) -> Class:
+    """Where the class is listed before a Keras optimizer, `decay_weights` replaces its decay."""
 
-    decay_weights: Callable[..., None]
-
-    def _apply_weight_decay(self, variables: list[Variable]) -> None:
+    def apply_weight_decay(self: Any, variables: list[Variable]) -> None:
         self.decay_weights(variables)
+
+    cls._apply_weight_decay = apply_weight_decay  # type: ignore[attr-defined]
+    return cls
 
 
 class SaveHook:

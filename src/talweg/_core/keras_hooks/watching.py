@@ -1,4 +1,4 @@
-"""Noticing when something other than talweg assigns or freezes a variable.
+"""Noticing when something other than talweg assigns or freezes a variable, and what updates read.
 
 Keras has no hook for this, and every loader of its own and of users ends in `variable.assign`. So
 a watched variable gets a subclass of its class that reports, and is otherwise the same.
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
@@ -17,7 +17,7 @@ from talweg._core.keras_hooks import keras_private
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.scopes import current_stateless_scope
 
-_is_own: ContextVar[bool] = ContextVar("own_writes", default=False)
+_own_work: ContextVar[Literal["update", "other"] | None] = ContextVar("own_work", default=None)
 _watchers: dict[int, "weakref.WeakSet[Any]"] = {}
 
 
@@ -42,13 +42,29 @@ class Watcher:
 
 
 @contextmanager
-def own_writes() -> Iterator[None]:
+def own_writes(work: Literal["update", "other"] = "other") -> Iterator[None]:
     """A scope whose assignments are not reported: an update, a swap, or something temporary."""
-    token = _is_own.set(True)
+    token = _own_work.set(work)
     try:
         yield
     finally:
-        _is_own.reset(token)
+        _own_work.reset(token)
+
+
+def is_own_write() -> bool:
+    return _own_work.get() is not None
+
+
+def note_reads(cls: Any) -> None:
+    """Have each instance collect, in `_read_in_updates`, the attributes that updates read."""
+    if cls.__getattribute__ is object.__getattribute__:
+        cls.__getattribute__ = _noting_read
+
+
+def _noting_read(self: Any, name: str) -> Any:
+    if _own_work.get() == "update":
+        object.__getattribute__(self, "__dict__").setdefault("_read_in_updates", set()).add(name)
+    return object.__getattribute__(self, name)
 
 
 def watch(variable: Variable, watcher: Watcher) -> None:
@@ -72,7 +88,7 @@ def watchers_of(variable: Variable) -> list[Any]:
 def announce_load(variables: Iterable[Variable], has_weights: bool) -> None:
     """Call `before_load` once on each watcher of any of these."""
     for watcher in {watcher for variable in variables for watcher in watchers_of(variable)}:
-        watcher.before_load(has_weights and not _is_own.get())
+        watcher.before_load(has_weights and not is_own_write())
 
 
 def report_load(variables: Iterable[Variable]) -> None:
@@ -82,7 +98,7 @@ def report_load(variables: Iterable[Variable]) -> None:
 
 
 def _listeners(variable: Variable) -> list[Any]:
-    if _is_own.get() or not (watchers := watchers_of(variable)):
+    if is_own_write() or not (watchers := watchers_of(variable)):
         return []
     return [] if native.is_within_step() or current_stateless_scope() else watchers
 
@@ -107,7 +123,7 @@ def _reporting(base: Any) -> type:
         __slots__ = ()
 
         def assign(self, value: Any) -> Any:
-            if _is_own.get() or not (watchers := _listeners(self)):
+            if is_own_write() or not (watchers := _listeners(self)):
                 return super().assign(value)
             value = keras.ops.convert_to_tensor(value, self.dtype)
             with _reported(self, value, watchers):

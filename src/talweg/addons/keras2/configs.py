@@ -1,9 +1,10 @@
 """The schedules and optimizers within a config that Addons' `get_config` wrote."""
 
-from importlib import import_module
 from typing import Any
 
 import keras
+
+from talweg._core import checks
 
 _REGISTERED_BY_ADDONS = "Addons>"
 # Early versions of Keras 2 named no module.
@@ -23,8 +24,11 @@ def revived(value: Any) -> Any:
 def _class_of(serialized: dict[str, Any]) -> Any:
     name = serialized.get("registered_name") or serialized.get("class_name", "")
     if name.startswith(_REGISTERED_BY_ADDONS):
-        ours = import_module("talweg.addons.optimizers")  # which imports this module
-        return getattr(ours, name.removeprefix(_REGISTERED_BY_ADDONS))
+        # Each is registered with Keras under its name in Addons, behind this prefix.
+        ours = keras.saving.get_registered_object(
+            name.replace(_REGISTERED_BY_ADDONS, "talweg>Addons")
+        )
+        return ours or checks.reject("registered_name", name, "that of a class in `tfa.optimizers`")
     if serialized.get("module") not in _KERAS_MODULES:
         return None
     return vars(keras.optimizers.schedules).get(name) or vars(keras.optimizers).get(name)

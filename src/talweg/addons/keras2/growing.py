@@ -1,60 +1,38 @@
-"""Taking up variables when they are first seen, where Keras 3 knows only those of the build."""
+"""Taking up variables when they are first seen, where Keras 3 knows only those of the build.
+
+Weights and state end up in the order that a single build would have given them, so that a file
+loads into an optimizer that has seen all its variables at once.
+"""
 
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import keras
+from typing import Generic, TypeVar
 
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.watching import own_writes
-from talweg._core.variables import path_of, widest_dtype
-from talweg.addons.keras2.methods import LegacyMethods, Variables
-from talweg.backend import Tensor, Variable, native
+from talweg._core.variables import path_of
+from talweg.backend import Variable, native
+from talweg.engine import RuleOptimizer
+from talweg.engine.facade.base import RowAwareOptimizer
+from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
+from talweg.wrappers.lookahead import Lookahead
+
+Grown = TypeVar("Grown", bound=RowAwareOptimizer)
 
 
-class Growing(LegacyMethods):
-    """Listed before one of talweg's optimizers. Its `build` may be called again.
+class Growth(Generic[Grown]):
+    """Held by an optimizer whose `build` may be called again."""
 
-    Weights and state end up in the order that a single build would have given them, so that a file
-    loads into an optimizer that has seen all its variables at once.
-    """
+    def __init__(self, optimizer: Grown) -> None:
+        self._optimizer, self._has_grown = optimizer, False
 
-    _has_grown = False
+    def obstacle(self) -> str | None:
+        """By default that of a wrapper, which grows if the optimizer within it does."""
+        inner = self._optimizer.inner_optimizer
+        if isinstance(growth := getattr(inner, "_growth", None), Growth):
+            return growth.obstacle()
+        return f"the {type(inner).__name__} within it is not from `talweg.addons`"
 
-    def build(self, variables: Iterable[Variable]) -> None:
-        variables = list(variables)
-        if not self.built:
-            super().build(variables)
-            return
-        known = keras_private.built_variables(self)
-        if len(variables) == len(known) and all(map(operator.is_, variables, known)):
-            return
-        places = [keras_private.position(self, variable) for variable in variables]
-        if None not in places:
-            return
-        new = {id(v): v for v, place in zip(variables, places, strict=True) if place is None}
-        if obstacle := self._obstacle_to_growth():
-            raise ValueError(
-                f"Unknown variable: {path_of(next(iter(new.values())))!r}. {type(self).__name__} "
-                f"cannot take up more variables, as {obstacle}. Before the first step, call "
-                "`optimizer.build` with all the variables that it will ever train."
-            )
-        if len(set(places) - {None}) == len(known) == len(variables) - len(new):
-            # It is a model's whole list, in whose order `fit` and files will want them.
-            weights = [v if p is None else known[p] for v, p in zip(variables, places, strict=True)]
-        else:
-            weights = [*known, *new.values()]
-        with native.eagerly(), own_writes():
-            keras.optimizers.Optimizer.build(self, weights)
-            self._widest_dtype = widest_dtype(weights)
-            self._grow(weights, list(new.values()), known)
-        self._has_grown = True
-
-    def _obstacle_to_growth(self) -> str | None:
-        raise NotImplementedError
-
-    def _grow(self, weights: list[Variable], new: list[Variable], old: list[Variable]) -> None:
+    def _add_state(self, weights: list[Variable], new: list[Variable], old: list[Variable]) -> None:
         """Add state for `new`, and reorder what goes by position from `old` to `weights`."""
         raise NotImplementedError
 
@@ -62,25 +40,81 @@ class Growing(LegacyMethods):
         """In the order in which a single build creates it."""
         raise NotImplementedError
 
-    @property
-    def variables(self) -> list[Variable]:
-        variables = super().variables
+    def take_up(self, variables: list[Variable]) -> None:
+        optimizer, known = self._optimizer, keras_private.built_variables(self._optimizer)
+        if len(variables) == len(known) and all(map(operator.is_, variables, known)):
+            return
+        places = [keras_private.position(optimizer, variable) for variable in variables]
+        new = {id(v): v for v, place in zip(variables, places, strict=True) if place is None}
+        if not new:
+            return
+        if obstacle := self.obstacle():
+            raise ValueError(
+                f"Unknown variable: {path_of(next(iter(new.values())))!r}. "
+                f"{type(optimizer).__name__} cannot take up more variables, as {obstacle}. Before "
+                "the first step, call `optimizer.build` with all the variables that it will ever "
+                "train."
+            )
+        if len(set(places) - {None}) == len(known) == len(variables) - len(new):
+            # It is a model's whole list, in whose order `fit` and files will want them.
+            weights = [v if p is None else known[p] for v, p in zip(variables, places, strict=True)]
+        else:
+            weights = [*known, *new.values()]
+        with native.eagerly(), own_writes():
+            optimizer._register(weights)
+            self._add_state(weights, list(new.values()), known)
+        self._has_grown = True
+
+    def in_order(self, variables: list[Variable]) -> list[Variable]:
         if not self._has_grown:
             return variables
         state = self._state_of_weights()
         moved = set(map(id, state))
         first = next((place for place, v in enumerate(variables) if id(v) in moved), 0)
         rest = [variable for variable in variables if id(variable) not in moved]
-        return Variables([*rest[:first], *state, *rest[first:]])
+        return [*rest[:first], *state, *rest[first:]]
 
-    def stateless_apply(
-        self, optimizer_variables: Sequence[Tensor], grads: Any, trainable_variables: Any
-    ) -> Any:
-        known = len(keras_private.built_variables(self))
-        if self.built and len(trainable_variables) > known:
-            raise ValueError(
-                "A stateless step, such as that of `fit` on JAX, cannot take up new variables. "
-                "First call `optimizer.build(model.trainable_variables)`. "
-                f"Received: {len(trainable_variables)} variables, of which {known} have state"
-            )
-        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+
+class RuleGrowth(Growth[RuleOptimizer]):
+    def obstacle(self) -> str | None:
+        if self._optimizer.use_ema or self._optimizer.gradient_accumulation_steps:
+            return "it has `use_ema` or `gradient_accumulation_steps`"
+        return None
+
+    def _add_state(self, weights: list[Variable], new: list[Variable], old: list[Variable]) -> None:
+        optimizer, seen = self._optimizer, [*old, *new]
+        stage, exclusions = optimizer._rule_stage, optimizer._exclusions
+        optimizer._adopt(new)
+        exclusions.positions = [optimizer._position(seen[place]) for place in exclusions.positions]
+        stage.parameters = {id(weight): stage.parameters[id(weight)] for weight in weights}
+        optimizer._adopt([])  # groups and traits go by position
+        stage.constraints.start(stage.tables())
+
+    def _state_of_weights(self) -> list[Variable]:
+        slots = [parameter.slots for parameter in self._optimizer._parameters]
+        return [slots[place][name] for place, name in self._optimizer._in_stored_order(slots)]
+
+
+class LookaheadGrowth(Growth[Lookahead]):
+    def _add_state(self, weights: list[Variable], new: list[Variable], old: list[Variable]) -> None:
+        optimizer, stage = self._optimizer, self._optimizer._stage
+        optimizer.inner_optimizer.build(weights)
+        slow = stage.slow | {id(weight): optimizer.add_slot(weight, "slow") for weight in new}
+        stage.slow = {id(weight): slow[id(weight)] for weight in weights}
+        stage.start(new)
+
+    def _state_of_weights(self) -> list[Variable]:
+        return list(self._optimizer._stage.slow.values())
+
+
+class AverageGrowth(Growth[AveragedOptimizerWrapper]):
+    def obstacle(self) -> str | None:
+        with native.eagerly():
+            return "its averages are swapped in" if self._optimizer.swapped else super().obstacle()
+
+    def _add_state(self, weights: list[Variable], new: list[Variable], old: list[Variable]) -> None:
+        self._optimizer.inner_optimizer.build(weights)
+        self._optimizer._stage.start(self._optimizer._add_averages(new))
+
+    def _state_of_weights(self) -> list[Variable]:
+        return [copy for entry in self._optimizer._averages for copy in entry.copies()]

@@ -1,14 +1,16 @@
 """The methods of the legacy optimizer that need nothing but a Keras 3 optimizer beneath."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import keras
 
 from talweg._core import checks
-from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks import keras_private, patches
+from talweg._core.subclasses import has_users_code
 from talweg.addons.keras2.configs import revived
+from talweg.addons.keras2.growing import Growth
 from talweg.addons.keras2.numbers import converted
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.tapes import taped_gradients
@@ -20,6 +22,13 @@ OptimizerMixin: Any = keras.optimizers.Optimizer if TYPE_CHECKING else object
 
 _LEGACY_MOMENTS = {"momentum": "m", "velocity": "v", "velocity_hat": "vhat"}
 
+# Addons read these at each step too.
+_PRIVATE_SETTINGS = ("_activation", "_dynamic_decay", "_num_updates", "_start_step")
+_DROPPED_HOOKS = {
+    "gradient_transformers": "Wrap the optimizer in `talweg.optimizers.Transformed` instead.",
+    "gradient_aggregator": "The gradients of the replicas are always summed.",
+}
+
 
 class Variables(list[Variable]):
     """A list, as in Keras 3, that can also be called, as the method of Keras 2 was."""
@@ -29,10 +38,7 @@ class Variables(list[Variable]):
 
 
 def with_read_value(value: Any) -> Any:
-    """A variable gets TensorFlow's `read_value`, which those of Keras 3 lack."""
-    if isinstance(value, keras.Variable) and not hasattr(value, "read_value"):
-        value.read_value = partial(_snapshot, value)
-    return value
+    return patches.with_read_value(value, _snapshot)
 
 
 def _snapshot(variable: Variable) -> Tensor:
@@ -64,7 +70,36 @@ def with_legacy_moments(slots: dict[str, Variable]) -> dict[str, Variable]:
 class LegacyMethods(OptimizerMixin):
     """Listed before an optimizer's class."""
 
+    _growth_class: ClassVar[type[Growth[Any]] | None] = None
+
+    @cached_property
+    def _growth(self) -> Growth[Any] | None:
+        return self._growth_class(self) if self._growth_class else None
+
+    def build(self, variables: Iterable[Variable]) -> None:
+        if self.built and self._growth:
+            self._growth.take_up(list(variables))
+        else:
+            super().build(variables)
+
+    def stateless_apply(
+        self, optimizer_variables: Sequence[Tensor], grads: Any, trainable_variables: Any
+    ) -> Any:
+        known = len(keras_private.built_variables(self))
+        if self._growth and self.built and len(trainable_variables) > known:
+            raise ValueError(
+                "A stateless step, such as that of `fit` on JAX, cannot take up new variables. "
+                "First call `optimizer.build(model.trainable_variables)`. "
+                f"Received: {len(trainable_variables)} variables, of which {known} have state"
+            )
+        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if not has_users_code(type(self)):  # a subclass may have attributes of these names
+            if name in _DROPPED_HOOKS and value:
+                raise AttributeError(f"{_DROPPED_HOOKS[name]} Received: {name}={value!r}")
+            if name in _PRIVATE_SETTINGS and name[1:] in vars(self):
+                name = name[1:]
         is_setting = name in vars(self) and name in setting_names(type(self))
         super().__setattr__(name, converted(type(self), name, value) if is_setting else value)
 
@@ -99,7 +134,8 @@ class LegacyMethods(OptimizerMixin):
 
     @property
     def variables(self) -> list[Variable]:
-        return Variables(super().variables)
+        variables = super().variables
+        return Variables(self._growth.in_order(variables) if self._growth else variables)
 
     @property
     def weights(self) -> list[Variable]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from talweg._core import checks
 from talweg._core.notices import Notices
+from talweg._core.outside_variables import followed
 from talweg._core.serialization import register_as
 from talweg.addons.keras2.configs import revived
 from talweg.backend import Tensor, native
-from talweg.engine.chain.outside_reads import followed
 from talweg.engine.chain.rate import as_float
 
 Class = TypeVar("Class", bound=type)

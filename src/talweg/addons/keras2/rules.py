@@ -5,22 +5,22 @@ from typing import Any, cast
 import keras
 
 from talweg._core import checks
+from talweg._core.keras_hooks.twins import twin
+from talweg._core.subclasses import overrides
 from talweg._core.variables import working_dtype
-from talweg.addons.keras2.growing import Growing
-from talweg.addons.keras2.methods import with_legacy_moments
+from talweg.addons.keras2.growing import RuleGrowth
+from talweg.addons.keras2.methods import LegacyMethods, with_legacy_moments
 from talweg.addons.keras2.numbers import Hyper, Number, Reading, as_source, may_vary
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import State, Step
-from talweg.engine.chain.context import Context
-from talweg.engine.facade.released_hooks import overrides
-from talweg.engine.rule import current_value
-from talweg.engine.update.parameter import Parameter
+from talweg.engine.chain.rate import current_value
 
 _MOMENTA = ("beta_1", "beta_2", "momentum")
+_IS_TWIN = {"_is_twin": True}  # see `Hyper`
 _CYCLED = ("beta_1", "momentum")  # one-cycle callbacks set these at every batch
 
 
-class AddonsRule(Growing):
+class AddonsRule(LegacyMethods):
     """Listed before a rule's class.
 
     A rule reads its settings from `self`. So where one varies, the rule runs on a twin of the
@@ -28,11 +28,11 @@ class AddonsRule(Growing):
     """
 
     weight_decay: Any = Hyper(may_vary=True)
-    _parameters: list[Parameter]
+    _growth_class = RuleGrowth
 
     def prepare(self, scalars: State, step: Step) -> State:
         current = self._current_momenta(step)
-        prepared = super(AddonsRule, self._twin(current)).prepare(scalars, step)
+        prepared = super(AddonsRule, twin(self, current | _IS_TWIN)).prepare(scalars, step)
         return {**prepared, **{f"current_{name}": value for name, value in current.items()}}
 
     def rule(
@@ -41,8 +41,8 @@ class AddonsRule(Growing):
         current = {
             n: step.shared[f"current_{n}"] for n in _MOMENTA if f"current_{n}" in step.shared
         }
-        twin: Any = super(AddonsRule, self._twin(current))
-        return cast(tuple[Tensor, State], twin.rule(gradient, weight, state, step))
+        at_step: Any = super(AddonsRule, twin(self, current | _IS_TWIN))
+        return cast(tuple[Tensor, State], at_step.rule(gradient, weight, state, step))
 
     def _current_momenta(self, step: Step) -> State:
         dtype, current = working_dtype(step.number), {}
@@ -52,22 +52,17 @@ class AddonsRule(Growing):
             if callable(value):
                 current[name] = native.placed(current_value(value, step.updates, dtype))
             elif name in _CYCLED and is_ours and native.is_tracing():
-                current[name] = self._settings.number(name, float(value), dtype)
+                current[name] = self._compiled.number(name, float(value), dtype)
         return current
 
-    def _twin(self, current: State) -> Any:
-        twin: Any = object.__new__(type(self))
-        vars(twin).update(vars(self), **current, _is_twin=True)
-        return twin
-
-    def _set_rate(self, value: Any, context: Context) -> None:
-        source = self._rate.source
+    def set_learning_rate(self, value: Any) -> None:
+        source = self._rule_stage.rate.source
         if callable(value):
-            super()._set_rate(as_source("learning_rate", value), context)
+            super().set_learning_rate(as_source("learning_rate", value))
         elif isinstance(source, Reading) and source.has_variable:
             source.assign(value)
         else:
-            super()._set_rate(value, context)
+            super().set_learning_rate(value)
 
     def _accept_setting(self, name: str, old: Any) -> None:
         value = vars(self)[name]
@@ -90,24 +85,6 @@ class AddonsRule(Growing):
 
     def _legacy_slot_name(self, name: str) -> str:
         return "momentum" if name == "m" else super()._legacy_slot_name(name)
-
-    def _obstacle_to_growth(self) -> str | None:
-        if self.use_ema or self.gradient_accumulation_steps:
-            return "it has `use_ema` or `gradient_accumulation_steps`"
-        return None
-
-    def _grow(self, weights: list[Variable], new: list[Variable], old: list[Variable]) -> None:
-        self._adopt(new)
-        seen = [*old, *new]
-        exclusions = self._exclusions
-        exclusions.positions = [self._position(seen[p]) for p in exclusions.positions]
-        self._parameters = sorted(self._parameters, key=lambda p: self._position(p.variable))
-        self._adopt([])  # groups and traits go by position
-        self._steps.constraints.start()
-
-    def _state_of_weights(self) -> list[Variable]:
-        slots = [parameter.slots for parameter in self._parameters]
-        return [slots[place][name] for place, name in self._in_stored_order(slots)]
 
 
 class LazyWhenSparse(AddonsRule):

@@ -53,7 +53,7 @@ class AveragedOptimizerWrapper(AddonsAverage, optimizers.AveragedOptimizerWrappe
                 self._earlier_iterations = None
 
         state = [*(entry.weight for entry in entries), *self.variables]
-        native.run_if(self._update_count() != before, update, state)
+        native.run_if(self._stage.update_count() != before, update, state)
 
 
 AveragedOptimizerWrapper.register(optimizers.MovingAverage)

@@ -7,11 +7,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 import keras
-import numpy as np
 
 from talweg import optimizers
-from talweg._core import checks
 from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.train_function import compiled_settings
 from talweg._core.paths import path_matches
 from talweg._core.serialization import deserialized, register_as
 from talweg._core.variables import working_dtype
@@ -22,15 +21,20 @@ from talweg.addons.keras2.rules import AddonsRule
 from talweg.addons.optimizers.lazy_adam import LazyAdam
 from talweg.backend import Tensor, Variable, native
 from talweg.engine import RuleOptimizer, Step
+from talweg.engine.chain.rate import current_value
 from talweg.engine.facade.base import RowAwareOptimizer
+from talweg.engine.facade.settings import argument_name, setting_names
 from talweg.engine.options import LearningRate, checked_learning_rate
-from talweg.engine.rule import current_value
+from talweg.engine.state.waiting import WaitingState
 from talweg.engine.step import Traits
+from talweg.engine.update.plans import is_same
+from talweg.optimizers.decay_patterns import PatternsOrMethod
 from talweg.optimizers.legacy import LegacyAdam, LegacySGD
 
 
+@keras_private.decaying_by_itself
 @takes_tensors
-class DecoupledWeightDecayExtension(keras_private.DecayHook, LegacyMethods):
+class DecoupledWeightDecayExtension(LegacyMethods):
     """Listed before any optimizer's class, decays the weights before each of its updates.
 
     This is the decoupled weight decay of Loshchilov and Hutter (2019).
@@ -52,6 +56,9 @@ class DecoupledWeightDecayExtension(keras_private.DecayHook, LegacyMethods):
     """
 
     weight_decay: Any = Hyper(may_vary=True)
+    exclude_from_weight_decay: Any = PatternsOrMethod()
+    _exclude_from_weight_decay_argument: list[str] | None
+    _waiting_state: WaitingState | None = None
 
     def __init__(
         self, weight_decay: Any, exclude_from_weight_decay: Sequence[str] | None = None, **rest: Any
@@ -60,20 +67,26 @@ class DecoupledWeightDecayExtension(keras_private.DecayHook, LegacyMethods):
             rest["learning_rate"] = rest.pop("lr")
         super().__init__(**rest)
         self.weight_decay = checked_learning_rate(weight_decay, "weight_decay")
-        self._exclude_from_weight_decay_argument = checks.patterns(
-            "exclude_from_weight_decay", exclude_from_weight_decay
-        )
         self._decay_only: frozenset[int] = frozenset()
-        self._decay_setting = native.compiled_settings()
+        self.exclude_from_weight_decay = exclude_from_weight_decay
+        self._decay_setting = compiled_settings()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_change = name == "weight_decay" and "_decay_setting" in vars(self)
-        if not is_change or isinstance(self, RuleOptimizer):  # which sees to changes itself
+        is_change = name in vars(self) and "_decay_setting" in vars(self)
+        # One of talweg's rules sees to changes itself.
+        if (
+            not is_change
+            or name not in setting_names(type(self))
+            or isinstance(self, RuleOptimizer)
+        ):
             super().__setattr__(name, value)
             return
-        value = checked_learning_rate(converted(type(self), name, value), name)
+        if name == "weight_decay":
+            value = checked_learning_rate(converted(type(self), name, value), name)
+        old = vars(self)[name]
         super().__setattr__(name, value)
-        self._decay_setting.change(name, value)
+        if not (is_same(old, value) or native.is_tracing()):
+            self._decay_setting.change(argument_name(name), value)
 
     def _decays(self, variable: Variable) -> bool:
         if self._decay_only:
@@ -133,6 +146,8 @@ class DecoupledWeightDecayExtension(keras_private.DecayHook, LegacyMethods):
 
         def decay(_: list[Any]) -> None:
             for variable in filter(self._decays, variables):
+                if not keras_private.takes_decay(self, variable):
+                    continue
                 dtype = working_dtype(variable)
                 weight = native.tensor(native.read(variable), dtype)
                 with native.constants_in(dtype):
@@ -149,32 +164,25 @@ class DecoupledWeightDecayExtension(keras_private.DecayHook, LegacyMethods):
 
     def build(self, variables: Iterable[Variable]) -> None:
         super().build(variables)
-        if (waiting := self.__dict__.pop("_waiting_state", None)) is not None:
+        if (waiting := self._waiting_state) is not None:
+            self._waiting_state = None
             with native.eagerly():
-                super().load_own_variables(self._state_now(waiting))
+                super().load_own_variables(waiting.as_now())
 
     def save_own_variables(self, store: Any) -> None:
-        if "_waiting_state" not in vars(self):
+        if self._waiting_state is None:
             super().save_own_variables(store)
             return
-        for key, value in self._state_now(self._waiting_state).items():
+        for key, value in self._waiting_state.as_now().items():
             store[key] = value
 
     def load_own_variables(self, store: Any) -> None:
         """Keras would drop the state of a copy, which is not built; here it waits for the build."""
-        early = len(self.variables)
-        if self.built or isinstance(self, RowAwareOptimizer) or len(store.keys()) <= early:
+        early = self.variables
+        if self.built or isinstance(self, RowAwareOptimizer) or len(store.keys()) <= len(early):
             super().load_own_variables(store)
-            return
-        state = [np.array(store[str(place)]) for place in range(len(store.keys()))]
-        super().load_own_variables({str(place): state[place] for place in range(early)})
-        self.__dict__["_waiting_state"] = tuple(state[early:]), early
-
-    def _state_now(self, waiting: tuple[tuple[Any, ...], int]) -> dict[str, Any]:
-        """The count and the rate may have been set since the load."""
-        slots, early = waiting
-        state = [*(variable.numpy() for variable in self.variables[:early]), *slots]
-        return {str(place): value for place, value in enumerate(state)}
+        else:
+            self._waiting_state = WaitingState(store, early)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -2,9 +2,10 @@
 
 from talweg import optimizers
 from talweg._core.serialization import register_as
+from talweg.addons.keras2.growing import LookaheadGrowth
 from talweg.addons.keras2.numbers import takes_tensors
 from talweg.addons.keras2.wrappers import AddonsWrapper
-from talweg.backend import Variable, native
+from talweg.backend import Variable
 
 
 @register_as("AddonsLookahead")
@@ -30,18 +31,7 @@ class Lookahead(AddonsWrapper, optimizers.Lookahead):
 
     _name_in_checkpoints = "talweg>Lookahead"
     _slot_name = "slow"
+    _growth_class = LookaheadGrowth
 
     def _own_slots(self) -> list[Variable]:
-        return list(self._slow)
-
-    _state_of_weights = _own_slots
-
-    def _grow(self, weights: list[Variable], new: list[Variable], old: list[Variable]) -> None:
-        self.inner_optimizer.build(weights)
-        added = {id(v): self.add_slot(v, "slow") for v in new}
-        by_weight = dict(zip(map(id, old), self._slow, strict=True)) | added
-        self._slow = [by_weight[id(weight)] for weight in weights]
-        for weight in new:
-            if not native.was_restored([added[id(weight)]]):
-                self._restart(weight)
-        self._follow_weights(weights, [[slow] for slow in self._slow])
+        return list(self._stage.slow.values())

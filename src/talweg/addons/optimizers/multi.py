@@ -10,12 +10,12 @@ from talweg._core.serialization import deserialized, register_as
 from talweg._core.variables import path_of
 from talweg.addons.keras2.methods import LegacyMethods
 from talweg.backend import Variable
-from talweg.engine.chain.foreign import checked_inner
+from talweg.engine.facade.holder import checked_inner
 from talweg.engine.facade.partitioned import PartitionedOptimizer
 
 
 @dataclass
-class _Group:
+class _Pair:
     """`members` are layers, variables or paths. Paths may change on loading; positions do not."""
 
     optimizer: Any
@@ -59,6 +59,8 @@ class MultiOptimizer(LegacyMethods, PartitionedOptimizer):
         >>> history = model.fit(np.ones((4, 3)), np.ones((4, 1)), verbose=0)
     """
 
+    _stores_scales_of_parts = False
+
     def __init__(
         self,
         optimizers_and_layers: list[Any] | None = None,
@@ -67,25 +69,25 @@ class MultiOptimizer(LegacyMethods, PartitionedOptimizer):
     ) -> None:
         if bool(optimizers_and_layers) == bool(optimizer_specs):
             raise RuntimeError("Pass one of `optimizers_and_layers` and `optimizer_specs`.")
-        groups = [
-            _Group(optimizer, list(layers) if isinstance(layers, list | tuple) else [layers])
+        pairs = [
+            _Pair(optimizer, list(layers) if isinstance(layers, list | tuple) else [layers])
             for optimizer, layers in optimizers_and_layers or ()
         ] + [
-            _Group(spec["optimizer"], list(spec["weights"]), list(spec.get("positions", ())))
+            _Pair(spec["optimizer"], list(spec["weights"]), list(spec.get("positions", ())))
             for spec in map(deserialized, optimizer_specs or ())
         ]
-        for group in groups:
-            if type(group.optimizer) is int:  # in a config, the place of the first pair that has it
-                group.optimizer = groups[group.optimizer].optimizer
-            group.optimizer = checked_inner(group.optimizer, "MultiOptimizer")
-        distinct = {id(group.optimizer): group.optimizer for group in groups}
+        for pair in pairs:
+            if type(pair.optimizer) is int:  # in a config, the place of the first pair that has it
+                pair.optimizer = pairs[pair.optimizer].optimizer
+            pair.optimizer = checked_inner(pair.optimizer, "MultiOptimizer")
+        distinct = {id(pair.optimizer): pair.optimizer for pair in pairs}
         super().__init__(list(distinct.values()), default=None, name=name)
-        self._groups = groups
+        self._pairs = pairs
 
     @classmethod
     def create_optimizer_spec(cls, optimizer: Any, layers_or_model: Any) -> dict[str, Any]:
         layers = layers_or_model if isinstance(layers_or_model, list) else [layers_or_model]
-        return {"optimizer": optimizer, "weights": _Group(optimizer, layers).paths()}
+        return {"optimizer": optimizer, "weights": _Pair(optimizer, layers).paths()}
 
     @classmethod
     def maybe_initialize_optimizer_spec(cls, optimizer_spec: dict[str, Any]) -> dict[str, Any]:
@@ -95,14 +97,14 @@ class MultiOptimizer(LegacyMethods, PartitionedOptimizer):
 
     @property
     def optimizer_specs(self) -> list[dict[str, Any]]:
-        return [{"optimizer": group.optimizer, "weights": group.paths()} for group in self._groups]
+        return [{"optimizer": pair.optimizer, "weights": pair.paths()} for pair in self._pairs]
 
     def _assign(self, variables: list[Variable]) -> list[list[Variable]]:
         chosen: dict[int, dict[int, Variable]] = {}
-        for group in self._groups:
-            own = chosen.setdefault(id(group.optimizer), {})
-            own |= {id(variable): variable for variable in group.choose(variables)}
-        trained = {place for group in self._groups for place in group.positions}
+        for pair in self._pairs:
+            own = chosen.setdefault(id(pair.optimizer), {})
+            own |= {id(variable): variable for variable in pair.choose(variables)}
+        trained = {place for pair in self._pairs for place in pair.positions}
         if left := [path_of(v) for place, v in enumerate(variables) if place not in trained]:
             self._notices.warn(f"{left} have no optimizer, and stay as they are.")
         return [list(own.values()) for own in chosen.values()]
@@ -112,24 +114,21 @@ class MultiOptimizer(LegacyMethods, PartitionedOptimizer):
     ) -> list[Variable]:
         if variables is not None and not self.built:  # later calls may bring the other pairs'
             variables = list(variables)
-            of_pairs = [v for group in self._groups for v in group.variables() if v.trainable]
+            of_pairs = [v for pair in self._pairs for v in pair.variables() if v.trainable]
             self.build({id(v): v for v in (*variables, *of_pairs)}.values())
         return super()._variables_for(grads, variables)
 
-    def build_state(self, variables: list[Variable]) -> None:
-        self._build_parts(variables, holder=None)  # its files have no variable for a part's scale
-
     def get_config(self) -> dict[str, Any]:
-        held = [id(group.optimizer) for group in self._groups]
+        held = [id(pair.optimizer) for pair in self._pairs]
         specs = [
             {
-                "optimizer": keras.optimizers.serialize(group.optimizer)
+                "optimizer": keras.optimizers.serialize(pair.optimizer)
                 if (first := held.index(held[place])) == place
                 else first,
-                "weights": group.paths(),
-                "positions": group.positions,
+                "weights": pair.paths(),
+                "positions": pair.positions,
             }
-            for place, group in enumerate(self._groups)
+            for place, pair in enumerate(self._pairs)
         ]
         return {"name": self.name, "optimizer_specs": specs}
 

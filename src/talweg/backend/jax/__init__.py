@@ -53,7 +53,6 @@ densify = rows.densify
 read_rows = rows.read_rows
 write_rows = rows.write_rows
 integer_rows_dtype = rows.integer_rows_dtype
-mark_as_integers = rows.mark_as_integers
 why_dense = rows.why_dense
 table_sized_work = rows.table_sized_work
 lookup = rows.lookup

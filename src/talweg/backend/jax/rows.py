@@ -88,10 +88,6 @@ def integer_rows_dtype(dtype: str, stand_in: str) -> str:
     return dtype
 
 
-def mark_as_integers(variable: Variable) -> None:
-    """Nothing to do: Keras's files are converted as they are loaded."""
-
-
 def lookup(table: Variable, ids: Tensor) -> Tensor:
     return keras.ops.take(table, ids, axis=0)
 

@@ -1,5 +1,6 @@
 """Getting changed settings into steps that JAX has compiled; see `protocol.CompiledSettings`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from talweg.backend.jax import versions
-from talweg.backend.protocol import Tensor
+from talweg.backend.protocol import FindRenewal, Tensor
 
 
 def is_tracing() -> bool:
@@ -21,13 +22,16 @@ class Settings:
     it. So the new trace reads it from a mutable array, and later changes cost no compilation.
     """
 
-    def __init__(self) -> None:
-        self._is_built_in = False
+    def __init__(self, find_renewal: FindRenewal) -> None:
+        self._find_renewal = find_renewal
+        self._renewals: set[Callable[[], None]] = set()
         self._dtypes: dict[str, str] = {}
         self._cells: dict[str, Any] = {}
 
     def note_use(self) -> None:
-        self._is_built_in = self._is_built_in or is_tracing()
+        if is_tracing():
+            # JAX offers no way to reach a function that the user has jitted, but to forget all.
+            self._renewals.add(self._find_renewal() or jax.clear_caches)
 
     def number(self, name: str, value: float, dtype: str) -> Tensor:
         self._dtypes[name] = dtype
@@ -41,11 +45,10 @@ class Settings:
             self._cells[name][...] = jnp.asarray(value, "float32")
             return
         self._cells.pop(name, None)
-        if not self._is_built_in:
+        if not self._renewals:
             return
         may_have_cell = self._dtypes.get(name) == "float32" and jax.device_count() == 1
         if is_number and may_have_cell and versions.new_cell is not None:
             self._cells[name] = versions.new_cell(jnp.asarray(value, "float32"))
-        self._is_built_in = False
-        # An optimizer cannot find the functions that have traced it, so all must forget.
-        jax.clear_caches()
+        while self._renewals:
+            self._renewals.pop()()

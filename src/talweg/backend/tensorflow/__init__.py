@@ -10,6 +10,7 @@ from tensorflow.python.autograph.core import config as autograph
 
 from talweg.backend import self_placing
 from talweg.backend.protocol import (
+    FindRenewal,
     Function,
     Tensor,
     Variable,
@@ -53,7 +54,6 @@ was_restored = variables.was_restored
 read = read_counter = variables.read
 write = write_counter = variables.write
 integer_rows_dtype = variables.integer_rows_dtype
-mark_as_integers = variables.mark_as_integers
 nonzero_rows = rows.nonzero_rows
 sparse_parts = rows.sparse_parts
 scaled = rows.scaled
@@ -77,7 +77,7 @@ is_split_among_processes = replicas.is_split_among_processes
 wait_for_workers = replicas.wait_for_workers
 across_replicas = replicas.across_replicas
 in_replicas = replicas.in_replicas
-compiled_settings = settings.Settings
+StandInVariable = variables._IntegersInCheckpoints
 
 
 def tensor(value: Any, dtype: str | None = None) -> Tensor:
@@ -159,6 +159,10 @@ def has_static_shapes(variable: Variable) -> bool:
 
 def is_tracing() -> bool:
     return not tf.executing_eagerly()
+
+
+def compiled_settings(find_renewal: FindRenewal) -> settings.Settings:
+    return settings.Settings()
 
 
 def is_within_step() -> bool:

@@ -68,10 +68,6 @@ def integer_rows_dtype(dtype: str, stand_in: str) -> str:
     return stand_in
 
 
-def mark_as_integers(variable: Variable) -> None:
-    variable.__class__ = _IntegersInCheckpoints
-
-
 class _IntegersInCheckpoints(keras.Variable):
     """A stand-in for integers, which `tf.train.Checkpoint` files hold, and load only as such.
 

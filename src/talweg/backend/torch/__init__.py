@@ -9,7 +9,7 @@ import keras
 import torch
 
 from talweg.backend import uncompiled
-from talweg.backend.protocol import Function, Tensor, Variable
+from talweg.backend.protocol import FindRenewal, Function, Tensor, Variable
 from talweg.backend.torch import devices, fusion, lookups, replicas, rows
 from talweg.backend.torch import kernels as kernels
 
@@ -55,7 +55,6 @@ densify = rows.densify
 read_rows = rows.read_rows
 write_rows = rows.write_rows
 integer_rows_dtype = rows.integer_rows_dtype
-mark_as_integers = rows.mark_as_integers
 why_dense = lookups.why_dense
 table_sized_work = rows.table_sized_work
 lookup = lookups.lookup
@@ -186,7 +185,7 @@ def is_tracing() -> bool:
 is_within_step = is_tracing
 
 
-def compiled_settings() -> uncompiled.Settings:
+def compiled_settings(find_renewal: FindRenewal) -> uncompiled.Settings:
     return uncompiled.Settings(tensor)
 
 

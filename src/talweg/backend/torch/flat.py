@@ -31,6 +31,8 @@ class _Bucket:
     kernel then gets matrices, and those scalars as columns, so that one call still serves all.
     """
 
+    moves = 0  # by all buckets, as one may take variables out of another
+
     def __init__(
         self, members: list[list[Tensor]], sets: list[int], borrowed: int, adopts: bool
     ) -> None:
@@ -43,10 +45,12 @@ class _Bucket:
         self.borrowed = columns[:borrowed]
         self.scratch: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self.shape = (len(line_sets), LINE) if sets else (self.length,)
-        self.owned = [self._moved_together(x).view(self.shape) for x in columns[borrowed:]]
+        self._homes = [(column, self._moved_together(column)) for column in columns[borrowed:]]
+        self.owned = [flat.view(self.shape) for _, flat in self._homes]
         for column in self.borrowed:
             if adopts and all(map(_owns_its_memory, column)):
                 self._moved_together(column)
+        self._moves_seen = _Bucket.moves
 
     def _pieces(self, flat: Tensor) -> list[Tensor]:
         places = zip(self.starts, self.shapes, strict=True)
@@ -55,9 +59,14 @@ class _Bucket:
     def _moved_together(self, column: list[Tensor]) -> Tensor:
         flat = column[0].new_zeros(self.length)
         self._buffers[flat.data_ptr()] = flat
-        for x, piece in zip(column, self._pieces(flat), strict=True):
-            x.data = piece.copy_(x.detach())
+        self._move_into(flat, column)
         return flat
+
+    def _move_into(self, flat: Tensor, column: list[Tensor]) -> None:
+        for x, piece in zip(column, self._pieces(flat), strict=True):
+            if x.untyped_storage()._cdata != flat.untyped_storage()._cdata:
+                x.data = piece.copy_(x.detach())
+                _Bucket.moves += 1
 
     def _in_place(self, column: list[Tensor]) -> Tensor | None:
         first = column[0]
@@ -73,6 +82,10 @@ class _Bucket:
         )
 
     def run(self, kernel: Kernel, inputs: list[Tensor], scalars: list[Tensor]) -> None:
+        if self._moves_seen != _Bucket.moves:
+            for column, flat in self._homes:
+                self._move_into(flat, column)
+            self._moves_seen = _Bucket.moves
         vectors, copied = [], []
         for place, column in enumerate([inputs, *self.borrowed]):
             vector = self._in_place(column)

@@ -4,7 +4,6 @@ The quickest way is talweg's own kernel, in `dense_kernel`. Otherwise torch comp
 once for all lengths, or it runs in blocks whose temporaries stay in the cache; `flat` feeds those.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import repeat
@@ -16,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from talweg.backend.protocol import FusedJob, Runner, Tensor
 from talweg.backend.scopes import current_stateless_scope
 from talweg.backend.torch import dense_kernel
+from talweg.backend.torch.compiling import compiled
 from talweg.backend.torch.flat import LINE, FlatRunner, Kernel
 
 _BLOCK = 2**16  # elements
@@ -78,7 +78,7 @@ def _by_torch(job: FusedJob) -> Runner | None:
     def kernel_for(columns: tuple[int, ...]) -> tuple[Kernel, bool]:
         # The first length decides whether the kernel uses threads.
         shape = (_WORTH_COMPILING // LINE, LINE) if columns else (_WORTH_COMPILING,)
-        kernel = _compiled(graph, examples(shape, columns), job) if compiles else None
+        kernel = compiled(graph, examples(shape, columns), job) if compiles else None
         in_blocks = _in_blocks(partial(in_place, _cloned_if_old), count, columns)
         return kernel or in_blocks, kernel is not None
 
@@ -112,40 +112,6 @@ def _element_wise_graph(function: Any, vectors: list[Tensor], matrices: list[Ten
             if not (is_scalar or name in _HARMLESS or torch.Tag.pointwise in node.target.tags):
                 return None
     return flat if flat.code == wide.code else None
-
-
-def _compiled(graph: Any, examples: list[Tensor], job: FusedJob) -> Any:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if examples[0].is_cpu:
-                kernel = _without_guards(graph, examples)
-            else:
-                kernel = torch.compile(graph.forward, dynamic=True, fullgraph=True)
-            kernel(*examples)
-    except Exception as error:
-        if job.jit_compile is True:
-            job.warn(f"jit_compile=True failed, so the update runs uncompiled: {error}")
-        return None
-
-    def run(given: Tensor, weight: Tensor, *rest: Tensor) -> None:
-        # A gradient can be the weight itself, but the kernel was compiled for separate memory.
-        kernel(given.clone() if given.data_ptr() == weight.data_ptr() else given, weight, *rest)
-
-    return run
-
-
-def _without_guards(graph: Any, examples: list[Tensor]) -> Callable[..., None]:
-    """The compiler behind `torch.compile`, whose checks at each call add a fifth to a large step.
-
-    `flat` makes the vectors flat and of one length. Only the caller's can be laid out in
-    another way than the examples.
-    """
-    from torch import _inductor
-
-    symbolic = make_fx(graph, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*examples)
-    inputs = [node.meta["val"] for node in symbolic.graph.find_nodes(op="placeholder")]
-    kernel: Any = _inductor.compile(symbolic, inputs)
-    return lambda given, *rest: kernel(given.cpu().contiguous(), *rest)
 
 
 def _in_blocks(function: Kernel, count: int, columns: Sequence[int]) -> Kernel:

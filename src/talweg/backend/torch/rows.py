@@ -101,10 +101,6 @@ def integer_rows_dtype(dtype: str, stand_in: str) -> str:
     return dtype
 
 
-def mark_as_integers(variable: Variable) -> None:
-    """Nothing to do: Keras's files are converted as they are loaded."""
-
-
 def _with_harmless_padding(table: Tensor, ids: Tensor, values: Tensor) -> IdsAndValues:
     """torch cannot drop a write, so padding repeats a real one, or rewrites the last row as is."""
     is_real = ids < len(table)

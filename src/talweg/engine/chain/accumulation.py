@@ -1,23 +1,25 @@
-"""Gradient accumulation, in one dense accumulator for each parameter.
+"""Gradient accumulation, in one dense accumulator for each weight.
 
 A table also has a log of the ids that its micro-batches touched, so that neither they nor the
 real update visit its other rows.
 """
 
 import operator
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
 import keras
 
-from talweg._core.keras_hooks import keras_private
 from talweg._core.notices import is_large
+from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain.context import Context
-from talweg.engine.gradients import Gradient, TouchedRows, along_rows
-from talweg.engine.update.parameter import Parameter, Update
+from talweg.engine.chain.merging import merged_rows
+from talweg.engine.chain.stage import Stage
+from talweg.engine.gradients import Gradient, Pairs, TouchedRows, along_rows
+from talweg.engine.state.making import Maker, add_integer_a_row
 
 
 @dataclass
@@ -60,73 +62,83 @@ class RowLog:
         places = native.cast_like(keras.ops.arange(reach), count)
         logged = native.cast_like(native.read_rows(self.ids, places), count)
         ids = native.where(places < count, logged, self.capacity)
-        return native.merge_rows(ids, native.tensor(places, "float32") + 1, self.capacity)[0]
+        return merged_rows(ids, native.tensor(places, "float32") + 1, self.capacity).indices
 
 
 class Accumulation:
-    def __init__(self, optimizer: Any, parameters: list[Parameter]) -> None:
-        self.steps = optimizer.gradient_accumulation_steps
-        self._run_if = optimizer._run_if
-        sums = keras_private.accumulators(optimizer)
-        self.sums = {parameter: sums[id(parameter.variable)] for parameter in parameters}
-        self.logs = {}
-        for parameter in filter(lambda parameter: parameter.is_table, parameters):
-            ids = optimizer._add_integer_a_row(parameter.variable, "touched")
-            count = optimizer.add_slot(parameter.variable, "touches", shape=(), dtype="int")
-            self.logs[parameter] = RowLog(ids, count)
+    """
+    Args:
+        sums: By the `id` of their weights.
+        tables: The weights that get a log.
+    """
 
-    def add(self, gradients: Mapping[Parameter, Gradient]) -> dict[Parameter, Tensor]:
-        """Return, for the tables that were logged, how far their logs would be read."""
-        reaches = {}
-        for parameter, gradient in gradients.items():
-            total = self.sums[parameter]
-            if isinstance(gradient, TouchedRows):
-                ids, values = gradient
-                native.write_rows(total, ids, native.read_rows(total, ids) + values)
-            elif parameter.is_overwritten:
-                native.write(total, native.maximum(native.read(total), gradient))
-            else:
-                native.write(total, native.read(total) + gradient)
-            if log := self.logs.get(parameter):
-                if isinstance(gradient, TouchedRows) and is_large(parameter.variable):
-                    log.append(gradient.indices)
-                    reaches[parameter] = log.reach(gradient.indices, self.steps)
-                else:
-                    log.give_up()
-        return reaches
+    def __init__(
+        self, steps: int, sums: dict[int, Variable], tables: list[Variable], maker: Maker
+    ) -> None:
+        self.steps, self.sums = steps, sums
+        self._logs = {
+            id(table): RowLog(
+                add_integer_a_row(maker, table, "touched"),
+                maker.add_slot(table, "touches", shape=(), dtype="int"),
+            )
+            for table in tables
+        }
 
     def run(
-        self,
-        gradients: Mapping[Parameter, Gradient],
-        calls: Tensor,
-        update: Callable[[list[Update]], Any],
-        context: Context,
+        self, stage: Stage, pairs: Pairs, context: Context, update: Callable[[Pairs, Context], Any]
     ) -> Tensor:
         """Take a micro-batch. After the last one, call `update` with the means, and say so."""
-        reaches, is_due = self.add(gradients), (calls + 1) % self.steps == 0
-        trained = [p for p in self.sums if id(p.variable) not in context.frozen]
-        for parameter in self.sums:
-            if id(parameter.variable) in context.frozen:
-                self._drop_pending(parameter)
+        is_due = (native.read_counter(stage.call_counter()) + 1) % self.steps == 0
+        reaches, latest = self._add(pairs), {id(weight) for _, weight in pairs}
+        trained = [weight for weight in stage.weights if id(weight) not in context.frozen]
+        for key in filter(context.frozen.__contains__, self.sums):
+            self._drop_pending(key)
 
-        def finish(reaches: Mapping[Parameter, Tensor]) -> None:
-            update([self._take_mean(p, reaches.get(p), gradients) for p in trained])
-            for log in self.logs.values():
+        def finish(reaches: Mapping[int, Tensor]) -> None:
+            means = [(self._take_mean(w, reaches.get(id(w))), w) for w in trained]
+            # A weight may have had a gradient in an earlier micro-batch; if not, it stays as it is.
+            masks = {
+                id(weight): native.total(native.absolute(mean)) != 0
+                for mean, weight in means
+                if id(weight) not in latest and id(weight) not in self._logs
+            }
+            update(means, replace(context, masks={**context.masks, **masks}, averages=None))
+            for log in self._logs.values():
                 log.clear()
 
         is_left = is_due
         if reaches:
-            counts = {p: native.tensor(native.read(self.logs[p].count), "int32") for p in reaches}
-            fits = [counts[p] <= native.tensor(reach, "int32") for p, reach in reaches.items()]
+            counts = {k: native.tensor(native.read(self._logs[k].count), "int32") for k in reaches}
+            fits = [counts[key] <= native.tensor(reach, "int32") for key, reach in reaches.items()]
             is_logged = reduce(operator.and_, fits)
-            self._run_if(is_due & is_logged, partial(finish, reaches), context)
+            stage.run_if(is_due & is_logged, partial(finish, reaches), context)
             is_left = is_due & ~is_logged
-        self._run_if(is_left, partial(finish, {}), context)
+        stage.run_if(is_left, partial(finish, {}), context)
         return is_due
 
-    def _drop_pending(self, parameter: Parameter) -> None:
+    def _add(self, pairs: Pairs) -> dict[int, Tensor]:
+        """Return, for the tables that were logged, how far their logs would be read."""
+        reaches = {}
+        for gradient, weight in pairs:
+            total = self.sums[id(weight)]
+            if isinstance(gradient, TouchedRows):
+                ids, values = gradient
+                native.write_rows(total, ids, native.read_rows(total, ids) + values)
+            elif is_overwritten(weight):
+                native.write(total, native.maximum(native.read(total), gradient))
+            else:
+                native.write(total, native.read(total) + gradient)
+            if log := self._logs.get(id(weight)):
+                if isinstance(gradient, TouchedRows) and is_large(weight):
+                    log.append(gradient.indices)
+                    reaches[id(weight)] = log.reach(gradient.indices, self.steps)
+                else:
+                    log.give_up()
+        return reaches
+
+    def _drop_pending(self, key: int) -> None:
         """A frozen weight stays as it is, also once it is unfrozen."""
-        total, log = self.sums[parameter], self.logs.get(parameter)
+        total, log = self.sums[key], self._logs.get(key)
 
         def drop() -> None:
             native.write(total, native.zeros_like(native.read(total)))
@@ -137,24 +149,27 @@ class Accumulation:
             native.run_if(native.read(log.count) > 0, drop, [total])
             log.clear()
 
-    def _take_mean(
-        self, parameter: Parameter, reach: Tensor | None, latest: Container[Any]
-    ) -> Update:
+    def _take_mean(self, weight: Variable, reach: Tensor | None) -> Gradient:
         """It leaves the accumulator at zero."""
-        total = self.sums[parameter]
+        total = self.sums[id(weight)]
         if reach is not None:
-            rows = total.shape[0]
-            ids = self.logs[parameter].distinct(reach)
-            is_real = along_rows(ids < rows, len(total.shape))
+            ids = self._logs[id(weight)].distinct(reach)
+            is_real = along_rows(ids < total.shape[0], len(total.shape))
             means = native.where(is_real, native.read_rows(total, ids) / self.steps, 0.0)
-            touched = TouchedRows(*native.merge_rows(ids, means, rows))
+            touched = merged_rows(ids, means, total.shape[0])
             native.write_rows(total, native.after([touched.values], ids), native.zeros_like(means))
-            return Update(parameter, touched, None)
+            return touched
         summed = native.read(total)
-        mean = native.copy(summed) if parameter.is_overwritten else summed / self.steps
+        mean = native.copy(summed) if is_overwritten(weight) else summed / self.steps
         native.write(total, native.zeros_like(summed))
-        update = Update.of(parameter, mean, {})
-        if parameter.is_table or parameter in latest:
-            return update
-        # It may have had a gradient in an earlier micro-batch; if not, it stays as it is.
-        return update._replace(mask=native.total(native.absolute(mean)) != 0)
+        return _by_rows(mean, weight) if id(weight) in self._logs else mean
+
+
+def _by_rows(mean: Tensor, table: Variable) -> Gradient:
+    """Where shapes are static, all rows must be listed, which only a small table can afford."""
+    if parts := native.touched_parts(mean):
+        return TouchedRows(*parts)
+    if is_large(table):
+        return mean
+    ids = keras.ops.arange(table.shape[0], dtype="int32")
+    return TouchedRows(native.where(native.nonzero_rows(mean), ids, table.shape[0]), mean)

@@ -2,30 +2,39 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
+
+import keras
 
 from talweg._core.variables import widest_dtype
 from talweg.backend import Tensor, native
 from talweg.engine.gradients import Gradient, map_values, scaled, values_of
 
-KINDS = ("clipnorm", "clipvalue", "global_clipnorm")
-
 # By these factors, the squares of the largest numbers can be summed.
 _SHRINK = {"float32": 2.0**-80, "float64": 2.0**-540}
 
 
-def clips(optimizer: Any) -> bool:
-    return bool(optimizer.clipvalue or optimizer.clipnorm or optimizer.global_clipnorm)
+class Limits(NamedTuple):
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+
+    @classmethod
+    def of(cls, optimizer: keras.Optimizer) -> "Limits":
+        return cls(optimizer.clipnorm, optimizer.clipvalue, optimizer.global_clipnorm)
 
 
-def clipped(gradients: list[Gradient], optimizer: Any, times: float = 1.0) -> list[Gradient]:
-    """Clip to `times` the limits that the optimizer has."""
-    if optimizer.clipvalue:
-        gradients = clip_each_by_value(gradients, optimizer.clipvalue * times)
-    if optimizer.clipnorm:
-        gradients = clip_each_by_norm(gradients, optimizer.clipnorm * times)
-    if optimizer.global_clipnorm:
-        gradients = clip_by_global_norm(gradients, optimizer.global_clipnorm * times)
+KINDS = Limits._fields
+
+
+def clipped(gradients: list[Gradient], limits: Limits, times: float = 1.0) -> list[Gradient]:
+    """Clip to `times` the limits."""
+    if limits.clipvalue:
+        gradients = clip_each_by_value(gradients, limits.clipvalue * times)
+    if limits.clipnorm:
+        gradients = clip_each_by_norm(gradients, limits.clipnorm * times)
+    if limits.global_clipnorm:
+        gradients = clip_by_global_norm(gradients, limits.global_clipnorm * times)
     return gradients
 
 

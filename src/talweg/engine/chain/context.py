@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from talweg.backend import Tensor, Variable
-
-Pairs: TypeAlias = list[tuple[Any, Variable]]
-"""Gradients, each with its variable."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,21 +28,24 @@ class Context:
 
     Attributes:
         clock: What learning-rate schedules are given; None for the optimizer's own count.
-        rate_factor: Multiplies the learning rate; None for 1.
         averages: What the stage directly above would like to have updated in the same pass.
         frozen: The `id`s of the weights that are frozen. No stage reads or writes them.
         masks: By a weight's `id`, a scalar that is false if its gradient is only a placeholder.
         moves_all_rows: Whether a stage above writes to rows that no gradient has touched.
-        outermost: The optimizer whose `apply` was called.
+        has_scaler: Whether talweg's loss scaler is above.
+        all_state: Lists the variables of the optimizer whose `apply` was called.
     """
 
     clock: Tensor | None = None
-    rate_factor: Tensor | None = None
     averages: SharedAverages | None = None
     frozen: frozenset[int] = frozenset()
     masks: Mapping[int, Tensor] = field(default_factory=dict)
     moves_all_rows: bool = False
-    outermost: Any = None
+    has_scaler: bool = False
+    all_state: Callable[[], list[Variable]] | None = None
+
+
+NO_CONTEXT = Context()
 
 
 class Outcome(NamedTuple):

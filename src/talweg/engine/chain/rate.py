@@ -1,4 +1,4 @@
-"""The one place that makes a learning rate: `source(clock) * scale * context.rate_factor`."""
+"""The one place that makes a learning rate: `source(clock) * scale`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +8,13 @@ import numpy as np
 
 from talweg._core import checks, keras_versions
 from talweg._core.keras_hooks import keras_private
+from talweg._core.outside_variables import followed
 from talweg._core.variables import fetched
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import CompiledSettings
 from talweg.engine.chain.context import Context
-from talweg.engine.chain.outside_reads import followed
-from talweg.engine.state.storage import NamedState
+from talweg.engine.state.making import Maker
+from talweg.engine.state.waiting import NamedState
 
 
 def is_schedule(source: Any) -> bool:
@@ -27,6 +28,13 @@ def scheduled(schedule: Callable[[Tensor], Any], count: Tensor) -> Tensor:
     return native.placed(value)
 
 
+def current_value(setting: Any, updates: Tensor, dtype: str) -> Tensor:
+    """Of a number, a schedule, or a function without arguments."""
+    if is_schedule(setting):
+        setting = scheduled(setting, updates)
+    return native.tensor(followed(setting) if callable(setting) else setting, dtype)
+
+
 def as_float(value: Any) -> float:
     return float(fetched(value))
 
@@ -38,16 +46,19 @@ class Rate:
     the variable, and scales the other two.
 
     Args:
-        optimizer: Holds the source.
-        accessor: The `learning_rate` property that reads and replaces the source.
+        name: That of the optimizer.
         count: Gives what a schedule sees, unless the context has a clock.
         settings: Carries the scale into compiled steps, where no variable does.
     """
 
     def __init__(
-        self, optimizer: Any, accessor: Any, count: Callable[[], Tensor], settings: CompiledSettings
+        self,
+        name: str,
+        stored: keras_private.StoredRate,
+        count: Callable[[], Tensor],
+        settings: CompiledSettings,
     ) -> None:
-        self.optimizer, self._accessor, self._count = optimizer, accessor, count
+        self.name, self._stored, self._count = name, stored, count
         self._settings = settings
         self._scale = 1.0
         self.scale_variable: Variable | None = None
@@ -55,34 +66,33 @@ class Rate:
 
     @property
     def source(self) -> Any:
-        return keras_private.learning_rate_source(self.optimizer)
+        return self._stored.source()
 
     @property
     def is_constant(self) -> bool:
         return isinstance(self.source, keras.Variable)
 
-    def add_scale_variable(self, holder: Any) -> None:
+    def add_scale_variable(self, maker: Maker) -> None:
         if is_schedule(self.source):
             initializer = keras.initializers.Constant(self._scale)
-            self.scale_variable = holder.add_variable((), initializer, name="rate_scale")
+            self.scale_variable = maker.add_variable((), initializer, name="rate_scale")
 
-    def differs_from_source(self, context: Context) -> bool:
-        return is_schedule(self.source) or self._scale != 1 or context.rate_factor is not None
+    @property
+    def differs_from_source(self) -> bool:
+        return is_schedule(self.source) or self._scale != 1
 
     def at(self, context: Context) -> Tensor:
         """A plain constant rate is given as its variable, as in Keras."""
         rate = self._unscaled(context)
-        factors = [context.rate_factor, None if self.is_constant else self._read_scale()]
-        for factor in factors:
-            if factor is not None:
-                rate = native.tensor(rate, keras.backend.standardize_dtype(factor.dtype)) * factor
-        return rate
+        if self.is_constant or (scale := self._read_scale()) is None:
+            return rate
+        return native.tensor(rate, keras.backend.standardize_dtype(scale.dtype)) * scale
 
     def _unscaled(self, context: Context) -> Tensor:
         if self.is_constant:
-            return self._accessor.fget(self.optimizer)
+            return self._stored.value()
         if not is_schedule(self.source):
-            return followed(self._accessor.fget, self.optimizer)
+            return followed(self._stored.value)
         return scheduled(self.source, self._count() if context.clock is None else context.clock)
 
     def _read_scale(self) -> Tensor | None:
@@ -94,13 +104,13 @@ class Rate:
 
     def set(self, value: Any, context: Context) -> None:
         """Make `value` the source if it is a schedule or function, and else the current rate."""
-        keras_versions.take_back_from_fit(keras_private.call_counter(self.optimizer))
+        keras_versions.take_back_from_fit(self._stored.counter)
         if callable(value):
             self._set_scale(1.0)
-            self._accessor.fset(self.optimizer, value)
+            self._stored.replace(value)
             self._settings.change("learning_rate", value)
         elif self.is_constant:
-            self._accessor.fset(self.optimizer, value)
+            self._stored.replace(value)
         else:
             wanted = checks.non_negative("learning_rate", as_float(value))
             if unscaled := as_float(self._unscaled(context)):
@@ -111,12 +121,12 @@ class Rate:
     @property
     def level(self) -> float:
         """The one number that can be set: a constant rate, or else the scale."""
-        return as_float(self._accessor.fget(self.optimizer)) if self.is_constant else self.scale
+        return as_float(self._stored.value()) if self.is_constant else self.scale
 
     @level.setter
     def level(self, value: float) -> None:
         if self.is_constant:
-            self._accessor.fset(self.optimizer, value)
+            self._stored.replace(value)
         else:
             self._set_scale(value)
 

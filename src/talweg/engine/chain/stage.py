@@ -1,120 +1,130 @@
 """One link in the path of an update: a wrapper, a set of parts, a rule, or a foreign optimizer."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from talweg.backend import Tensor, Variable
-from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg._core.notices import Notices
+from talweg.backend import Tensor, Variable, native
+from talweg.backend.protocol import CompiledSettings
+from talweg.engine.chain.context import Context, Outcome, SharedAverages
 from talweg.engine.chain.rate import Rate
-from talweg.engine.state.storage import NamedState
+from talweg.engine.gradients import Pairs
 from talweg.engine.tables import TablePath
+
+
+class Supplies(NamedTuple):
+    """What every stage is given, in place of its optimizer.
+
+    Attributes:
+        state: Lists the variables that the stage and those beneath it may write, but for weights.
+    """
+
+    notices: Notices
+    compiled: CompiledSettings
+    state: Callable[[], list[Variable]]
 
 
 class Stage:
     """All that one stage may ask of the next. By default, it asks the stages beneath in turn.
 
-    The names have underscores, because a rule's arguments become attributes of the same object.
+    Attributes:
+        weights: Those that it is built for.
+        outside: The stage as others see it: itself, unless a subclass of its optimizer has hooks.
     """
 
-    _reads_gradients = True
+    reads_gradients = True
 
-    def _beneath(self) -> Sequence["Stage"]:
-        return ()
+    def __init__(self, supplies: Supplies, *beneath: "Stage") -> None:
+        self.notices, self.compiled, self._state = supplies
+        self.beneath: Sequence[Stage] = beneath
+        self.weights: list[Variable] = []
+        self.outside: Stage = self
 
-    def _own_context(self, context: Context) -> Context:
-        """The context as this stage, and those beneath it, see it."""
+    def walk(self) -> Iterator["Stage"]:
+        """This stage and all beneath it, each before those that it calls."""
+        yield self
+        for stage in self.beneath:
+            yield from stage.walk()
+
+    def leading(self) -> "Stage":
+        """The stage beneath whose rate stands for this one's."""
+        return self.beneath[0]
+
+    def own_context(self, context: Context) -> Context:
+        """The context as the stages beneath see it."""
         return context
 
-    def _build(self, variables: list[Variable], holder: Any) -> None:
-        """Create the state. A stage that is no optimizer of ours adds its own to `holder`."""
-        raise NotImplementedError
-
-    def _start(self) -> None:
-        """Give the state that starts from the weights its first values."""
-        for stage in self._beneath():
-            stage._start()
-
-    def _receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
+    def receive(self, pairs: Pairs, may_repeat: bool = False) -> Pairs:
         """Give checked gradients the form that their rule works on: touched rows, or dense.
 
         `may_repeat` says that no stage above reads them, so a kernel may be left to sum the ids.
         """
-        return self._beneath()[0]._receive(pairs, may_repeat and not self._reads_gradients)
+        return self.beneath[0].receive(pairs, may_repeat and not self.reads_gradients)
 
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
+    def step(self, pairs: Pairs, context: Context) -> Outcome:
         """Take received gradients: none is None, and the replicas are summed."""
-        raise NotImplementedError
+        return self.pass_on(pairs, context)
 
-    def _note_bad_batch(self, is_bad: Tensor) -> None:
-        """Hear of a call that is skipped above, and whether its data are to blame."""
-        for stage in self._beneath():
-            stage._note_bad_batch(is_bad)
+    def pass_on(
+        self, pairs: Pairs, context: Context, averages: SharedAverages | None = None
+    ) -> Outcome:
+        """Averages from above are of the weights as this stage leaves them, and stop here."""
+        self.compiled.note_use()
+        if averages is not context.averages:
+            context = replace(context, averages=averages)
+        return self.beneath[0].step(pairs, self.own_context(context))
 
-    def _note_scaler_skip(self, is_skipped: Tensor) -> None:
-        """Hear whether the loss scaler has skipped a call that no `SkipNonFinite` counts."""
-        for stage in self._beneath():
-            stage._note_scaler_skip(is_skipped)
+    def run_if(self, condition: Tensor, action: Callable[[], Any], context: Context) -> None:
+        """Run an action that may write to the weights and to the state."""
+        if condition is True:
+            action()
+            return
+        weights = [weight for weight in self.weights if id(weight) not in context.frozen]
+        native.run_if(condition, action, [*weights, *self._state()])
 
-    def _update_count(self) -> Tensor:
+    def settle(self, frozen: frozenset[int] = frozenset()) -> None:
+        """Bring lazily kept state up to date, because weights are about to be overwritten."""
+        for stage in self.beneath:
+            stage.settle(frozen)
+
+    def update_count(self) -> Tensor:
         """`iterations` as it is now. On torch it is on the host, so branching on it is free."""
-        return self._beneath()[0]._update_count()
+        return self.beneath[0].update_count()
 
-    def _call_counter(self) -> Variable:
+    def call_counter(self) -> Variable:
         """Counts micro-batches too."""
-        return self._beneath()[0]._call_counter()
+        return self.beneath[0].call_counter()
 
-    def _calls_per_update(self) -> int:
-        return self._beneath()[0]._calls_per_update()
+    def calls_per_update(self) -> int:
+        return self.beneath[0].calls_per_update()
 
-    def _accumulators(self) -> dict[int, Variable]:
+    def loss_scale_factor(self) -> float | None:
+        return self.beneath[0].loss_scale_factor()
+
+    def accumulators(self) -> dict[int, Variable]:
         """The sums of pending micro-batches, by the `id` of their weights."""
-        return {k: v for stage in self._beneath() for k, v in stage._accumulators().items()}
+        return {k: v for stage in self.beneath for k, v in stage.accumulators().items()}
 
-    def _rates(self) -> list[Rate]:
-        return [rate for stage in self._beneath() for rate in stage._rates()]
+    def rates(self) -> list[Rate]:
+        return [rate for stage in self.beneath for rate in stage.rates()]
 
-    def _get_rate(self, context: Context) -> Tensor:
-        return self._beneath()[0]._get_rate(self._own_context(context))
+    def get_rate(self, context: Context) -> Tensor:
+        return self.leading().get_rate(self.own_context(context))
 
-    def _set_rate(self, value: Any, context: Context) -> None:
-        self._beneath()[0]._set_rate(value, self._own_context(context))
-
-    def _get_option(self, name: str) -> Any:
-        """One of the options that all of Keras's optimizers have."""
-        return getattr(self, name)
-
-    def _set_option(self, name: str, value: Any) -> None:
-        setattr(self, name, value)
+    def set_rate(self, value: Any, context: Context) -> None:
+        self.leading().set_rate(value, self.own_context(context))
 
     def tables(self) -> list[Variable]:
-        """The variables that are updated lazily; none before the optimizer is built."""
-        return [table for stage in self._beneath() for table in stage.tables()]
+        return [table for stage in self.beneath for table in stage.tables()]
 
-    def _table_paths(self) -> list[TablePath]:
-        return [path for stage in self._beneath() for path in stage._table_paths()]
+    def quiet_tables(self) -> list[Variable]:
+        """The tables whose rows change only when a gradient has them, or after `settle`."""
+        return [table for stage in self.beneath for table in stage.quiet_tables()]
 
-    def _tables_moved_by_rows(self) -> list[Variable]:
-        """The tables whose rows change only when a gradient has them, or after `_catch_up`."""
-        return [table for stage in self._beneath() for table in stage._tables_moved_by_rows()]
+    def table_paths(self) -> list[TablePath]:
+        return [self._as_seen_here(path) for stage in self.beneath for path in stage.table_paths()]
 
-    def _catch_up(self, frozen: frozenset[int] = frozenset()) -> None:
-        """Bring lazily kept state up to date, because weights are about to be overwritten."""
-        for stage in self._beneath():
-            stage._catch_up(frozen)
-
-    def _keeps_live_weights(self) -> bool:
-        """Whether its state has values that would take the place of the weights in training."""
-        return any(stage._keeps_live_weights() for stage in self._beneath())
-
-    def _finish_fit(self, variables: list[Variable]) -> None:
-        for stage in self._beneath():
-            stage._finish_fit(variables)
-
-    def named_state(self) -> NamedState:
-        """State that a file holds by name, and only when there is some."""
-        return {k: v for stage in self._beneath() for k, v in stage.named_state().items()}
-
-    def load_named_state(self, state: NamedState) -> None:
-        """Take what `named_state` gave, or reset what it left out."""
-        for stage in self._beneath():
-            stage.load_named_state(state)
+    def _as_seen_here(self, path: TablePath) -> TablePath:
+        reason = self.notices.slow_paths.get(id(path.table))
+        return TablePath(path.table, "whole", reason) if reason else path

@@ -1,49 +1,80 @@
-"""What all of talweg's optimizers share: taking gradients in, and saving state."""
+"""What all of talweg's optimizers share: settings, taking gradients in, and saving state."""
 
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
-from talweg._core.keras_hooks import keras_private
-from talweg._core.keras_hooks.watching import announce_load, own_writes
-from talweg._core.keywords import SuggestsKeywords
+from talweg._core.keras_hooks import keras_private, patches
+from talweg._core.keras_hooks.train_function import compiled_settings
+from talweg._core.keras_hooks.watching import announce_load, is_own_write, note_reads, own_writes
+from talweg._core.keywords import suggest_keywords, suggestion
 from talweg._core.notices import Notices
+from talweg._core.subclasses import has_users_code
 from talweg._core.variables import layout_like, path_of, widest_dtype, working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.chain.context import Context, Pairs
-from talweg.engine.facade.released_hooks import ReleasedHooks, own_stage, waiting_context
-from talweg.engine.facade.settings import is_same, setting_names
-from talweg.engine.gradients import Rows, checked
+from talweg.engine.chain.context import NO_CONTEXT, Context
+from talweg.engine.chain.stage import Stage, Supplies
+from talweg.engine.facade import compat
+from talweg.engine.facade.settings import (
+    argument_name,
+    is_property,
+    setting_names,
+    warning_of_loaded_rates,
+)
+from talweg.engine.gradients import Pairs, Rows, checked
 from talweg.engine.options import LearningRate
 from talweg.engine.state import rounding
 from talweg.engine.state.storage import Storage
-from talweg.engine.tables import TablePath, with_slow_paths
+from talweg.engine.state.waiting import NamedState
+from talweg.engine.tables import TablePath
+from talweg.engine.update.plans import Snapshot, is_same
 
 
-class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimizer):
-    """A Keras optimizer that accepts row-sparse gradients, and is a `Stage`.
+class RowAwareOptimizer(keras.optimizers.Optimizer):
+    """A Keras optimizer that accepts row-sparse gradients, and holds the stage that applies them.
 
-    A subclass creates its state in `build_state` and takes its step in `_step`.
+    A subclass creates that stage in its constructor, hands it the settings in `_configure`, and
+    creates its state in `build_state`.
     """
 
+    _stage: Stage
+    _waiting: ContextVar[Context] | None = None  # see `compat`
+    _read_in_updates: frozenset[str] | set[str] = frozenset()
     _may_have_scaler = False
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        suggest_keywords(cls)
+        if has_users_code(cls):
+            note_reads(cls)
+
+    @classmethod
+    def _suggestion_for(cls, name: str) -> str | None:
+        return suggestion(cls, name)
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._notices = Notices()
+        self._notices, self._compiled = Notices(), compiled_settings()
         self._storage = Storage(self, self._notices)
-        self._settings = native.compiled_settings()
         self._started = False
+        self._users_attributes: frozenset[str] = frozenset()
         native.start_counter(keras_private.call_counter(self))
+
+    def _supplies(self) -> Supplies:
+        return Supplies(self._notices, self._compiled, lambda: self.variables)
+
+    def _context(self) -> Context:
+        return NO_CONTEXT if self._waiting is None else self._waiting.get()
 
     @property
     def learning_rate(self) -> Tensor:
-        return self._get_rate(waiting_context(self))
+        return self._stage.get_rate(self._context())
 
     @learning_rate.setter
     def learning_rate(self, value: LearningRate) -> None:
@@ -56,33 +87,65 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
             value: A number, a schedule, or a function without arguments. If the optimizer has a
                 schedule, a number scales that schedule so that it gives this rate now.
         """
-        self._set_rate(value, waiting_context(self))
+        self._stage.set_rate(value, self._context())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "loss_scale_factor" and value is None and "_started" in vars(self):
-            self._may_have_scaler = True  # this is all that Keras's scaler tells what it wraps
-        is_change = name in vars(self) and name in setting_names(type(self))
-        if not is_change or "_started" not in vars(self):
+        if "_stage" not in vars(self):
             super().__setattr__(name, value)
             return
-        old, value = vars(self)[name], value.item() if isinstance(value, np.generic) else value
-        if not is_same(old, value):
-            self._change_setting(name, old, value)
+        if name == "loss_scale_factor" and value is None:
+            self.__dict__["_may_have_scaler"] = True  # all that Keras's scaler tells what it wraps
+            self._configure()
+        if name in vars(self) and name in setting_names(type(self)):
+            self._change_setting(name, value.item() if isinstance(value, np.generic) else value)
+        elif has_users_code(type(self)) and (name in self._users_attributes or not is_own_write()):
+            self._change_users_attribute(name, value)
+        else:
+            super().__setattr__(name, value)
 
-    def _change_setting(self, name: str, old: Any, value: Any) -> None:
+    def _change_setting(self, name: str, value: Any) -> None:
         """The next step has the new value; or else this raises, and the old one stays."""
-        if self.built:
-            self._catch_up()  # for the steps that had the old value
+        if is_same(old := vars(self)[name], value):
+            return
+        self._settle()
         super().__setattr__(name, value)
         try:
             self._accept_setting(name, old)
         except ValueError:
             super().__setattr__(name, old)
             raise
-        self._settings.change(name, getattr(self, name))
+        finally:
+            self._configure()
+        self._compiled.change(argument_name(name), getattr(self, name))
+
+    def _change_users_attribute(self, name: str, value: Any) -> None:
+        """A plan may have any built in. A compiled step is outdated only if it has read this."""
+        is_read = name in self._read_in_updates and not is_property(type(self), name)
+        is_change = is_read and not (is_own_write() or is_same(getattr(self, name, None), value))
+        if is_change:
+            self._settle()
+        super().__setattr__(name, value)
+        self.__dict__["_users_attributes"] = self._users_attributes | {name}
+        if self.built:
+            self._configure()
+        if is_change:
+            self._compiled.change(name, value)
+
+    def _settle(self, frozen: frozenset[int] = frozenset()) -> None:
+        """Before a change, lazily kept state has to take in the steps that had the old value."""
+        if self.built:
+            with own_writes():
+                self._stage.settle(frozen)
 
     def _accept_setting(self, name: str, old: Any) -> None:
         """Raise a `ValueError` if the setting's new value is bad, or does not fit the state."""
+
+    def _configure(self) -> None:
+        """Hand the stage the settings as they are now."""
+
+    def _snapshot(self, but_for: str | None = None, **more: Any) -> Snapshot:
+        names = (setting_names(type(self)) | self._users_attributes) - {but_for}
+        return Snapshot({name: value for name, value in vars(self).items() if name in names} | more)
 
     def _refuse_after_build(self, name: str) -> None:
         if self.built:
@@ -97,15 +160,18 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
         variables = list(variables)
         with native.eagerly(), own_writes():
             self._storage.before_build = self.stored_variables()
-            super().build(variables)
-            self._widest_dtype = widest_dtype(variables)
+            self._register(variables)
+            self._stage.outside = compat.attached(self, self._stage, is_entered=True)
+            self._configure()
             self.build_state(variables)
+            self._configure()
+        patches.see_loss_of_multi_optimizer(self.tables)
         self._start()
 
-    def _build(self, variables: list[Variable], holder: Any) -> None:
-        if holder is not None:
-            self.__dict__["_holders_variables"] = holder._all_variables
-        self.build(variables)
+    def _register(self, variables: list[Variable]) -> None:
+        """Make these the weights that the optimizer knows."""
+        super().build(variables)
+        self._stage.weights, self._widest_dtype = variables, widest_dtype(variables)
 
     def _all_variables(self) -> list[Variable]:
         """Those that it is built with, and those of the other parts of the same partition."""
@@ -128,7 +194,6 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
 
     def start_state(self) -> None:
         """Set the state that starts from the weights."""
-        super()._start()
 
     def add_variable_from_reference(
         self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
@@ -164,25 +229,9 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
         native.start_counter(counter)
         return counter
 
-    def _add_integer_a_row(self, table: Variable, name: str) -> Variable:
-        dtype = native.integer_rows_dtype("int", stand_in="float64")
-        return self._add_integers(dtype, table, name, 0.0, table.shape[:1])
-
-    def _add_integers(self, dtype: str, *slot_arguments: Any) -> Variable:
-        """Their dtype may be a float's; see `Backend.integer_rows_dtype`."""
-        if "int" in dtype:
-            return self.add_slot(*slot_arguments, dtype=dtype)  # type: ignore[misc]
-        # A checkpoint that waits for the variable fills it as soon as it is tracked.
-        with keras_private.preparing_variables(self, native.mark_as_integers) as optimizer:
-            return optimizer.add_slot(*slot_arguments, dtype=dtype)
-
-    def _run_if(self, condition: Tensor, action: Callable[[], Any], context: Context) -> None:
-        """Run an action that may write to the weights and to this optimizer's state."""
-        weights = [v for v in keras_private.built_variables(self) if id(v) not in context.frozen]
-        if condition is True:
-            action()
-        else:
-            native.run_if(condition, action, [*weights, *self.variables])
+    def tables(self) -> list[Variable]:
+        """The variables that are updated lazily; none before the optimizer is built."""
+        return self._stage.tables()
 
     def table_paths(self) -> list[TablePath]:
         """For each of `tables()`, which path its latest update took, and why no quicker one.
@@ -194,10 +243,7 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
             >>> [(each.path, each.reason) for each in model.optimizer.table_paths()]
             [('rows', 'the optimizer has `jit_compile=False`')]
         """
-        return self._table_paths()
-
-    def _table_paths(self) -> list[TablePath]:
-        return with_slow_paths(super()._table_paths(), self._notices)
+        return self._stage.table_paths()
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         native.expect_rows(self.tables(), loss)
@@ -222,23 +268,24 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
         variables = self._variables_for(grads, trainable_variables)
         pairs = _without_missing(list(zip(grads, variables, strict=True)))
         present = [variable for _, variable in pairs]
-        stage, context = own_stage(self, is_entered=True), self._context_for(present)
+        stage, context = self._stage.outside, self._context_for(present)
 
         def step(sums: list[Any]) -> None:
-            with own_writes():
-                received = stage._receive(list(zip(sums, present, strict=True)), may_repeat=True)
-                stage._step(received, context)
+            with own_writes("update"):
+                received = stage.receive(list(zip(sums, present, strict=True)), may_repeat=True)
+                stage.step(received, context)
 
         with native.constants_in(self._widest_dtype):
             native.across_replicas(step, checked(pairs))
 
     def _context_for(self, present: list[Variable]) -> Context:
         """A weight is frozen if it has no gradient and is not trainable."""
-        context, known = waiting_context(self), keras_private.built_variables(self)
+        context, known = self._context(), self._stage.weights
         frozen = context.frozen
         if len(present) < len(known):
             frozen |= {id(v) for v in known if not v.trainable} - set(map(id, present))
-        return replace(context, frozen=frozen, outermost=context.outermost or self)
+        all_state = context.all_state or (lambda: self.variables)
+        return replace(context, frozen=frozen, all_state=all_state)
 
     def stateless_apply(
         self, optimizer_variables: Sequence[Tensor], grads: Any, trainable_variables: Any
@@ -301,11 +348,19 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
         if not keras_private.is_detached(self):
             self.end_fit(var_list)
 
-    def _finish_fit(self, variables: list[Variable]) -> None:
-        self.finalize_variable_values(variables)
-
     def end_fit(self, variables: list[Variable]) -> None:
-        super()._finish_fit(variables)
+        """What `finalize_variable_values` does."""
+
+    def _keeps_live_weights(self) -> bool:
+        """Whether its state has values that would take the place of the weights in training."""
+        return False
+
+    def named_state(self) -> NamedState:
+        """State that a file holds by name, and only when there is some."""
+        return {}
+
+    def load_named_state(self, state: NamedState) -> None:
+        """Take what `named_state` gave, or reset what it left out."""
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         shapes, expected = ([tuple(x.shape) for x in xs] for xs in (weights, self.variables))
@@ -322,16 +377,38 @@ class RowAwareOptimizer(ReleasedHooks, SuggestsKeywords, keras.optimizers.Optimi
         return list(self.variables)
 
     def save_own_variables(self, store: Any) -> None:
-        self._storage.save(store)
+        self._storage.save(store, self._started and self._keeps_live_weights())
 
     def load_own_variables(self, store: Any) -> None:
         """Load state. Where Keras would drop it for want of a build, it waits for the build."""
         announce_load(self.variables, has_weights=not isinstance(store, dict))
-        self._storage.load(store)
+        if list(store.keys()):  # else it is a file of weights alone
+            with warning_of_loaded_rates(self._stage):
+                self._storage.load(store, self._stage.rates())
 
     def __reduce__(self) -> Any:
         with self._storage.saving_apart():
             return super().__reduce__()
+
+    # Release 0.1 offered these. An update calls them only if they are overridden; see `compat`.
+
+    def apply_pairs(self, pairs: Pairs) -> None:
+        self._stage.step(self._stage.receive(pairs), self._context())
+
+    def quiet_tables(self) -> list[Variable]:
+        return self._stage.quiet_tables()
+
+    def settle(self) -> None:
+        self._settle(self._context().frozen)
+
+    def start(self) -> None:
+        self._start()
+
+    def position(self, variable: Variable) -> int:
+        return self._position(variable)
+
+    def run_if(self, condition: Tensor, action: Callable[[], None]) -> None:
+        self._stage.run_if(condition, action, self._context())
 
 
 def _filled_with(value: float) -> Any:

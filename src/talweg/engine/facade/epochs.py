@@ -1,12 +1,11 @@
 """A count of epochs that an optimizer's schedule sees in place of its steps."""
 
-from dataclasses import replace
 from typing import Any
 
 from talweg._core import checks
 from talweg._core.variables import plain_number
-from talweg.backend import Variable, native
-from talweg.engine.chain.context import Context, Outcome, Pairs
+from talweg.backend import Variable
+from talweg.engine.chain.epochs import EpochStage
 from talweg.engine.facade.base import RowAwareOptimizer
 
 
@@ -14,11 +13,18 @@ class EpochCounting(RowAwareOptimizer):
     """What `EpochClock` and `EpochAdam` share."""
 
     def start_counting(self, steps_per_epoch: int | None) -> None:
+        """Put the stage that counts before the one that the optimizer has."""
         if steps_per_epoch is not None:
             steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, minimum=1)
         self.steps_per_epoch = steps_per_epoch
         self._epochs = self.add_counter("epochs")
         self._was_driven = False
+        self._stage = EpochStage(self._supplies(), self._stage, self._epochs)
+
+    def _configure(self) -> None:
+        super()._configure()
+        if isinstance(self._stage, EpochStage):  # else the constructor is still at work
+            self._stage.steps_per_epoch = self.steps_per_epoch
 
     def _accept_setting(self, name: str, old: Any) -> None:
         if name != "steps_per_epoch":
@@ -39,18 +45,6 @@ class EpochCounting(RowAwareOptimizer):
         """Move the schedule on by one epoch."""
         self._epochs.assign(self._epochs + 1)
         self._was_driven = True
-
-    def _own_context(self, context: Context) -> Context:
-        clock = native.read_counter(self._epochs)
-        return replace(super()._own_context(context), clock=clock)
-
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        outcome = super()._step(pairs, context)
-        if self.steps_per_epoch:
-            has_ended = outcome.is_update & (self._update_count() % self.steps_per_epoch == 0)
-            epochs = native.read_counter(self._epochs)
-            native.write_counter(self._epochs, epochs + native.cast_like(has_ended, epochs))
-        return outcome
 
     def end_fit(self, variables: list[Variable]) -> None:
         super().end_fit(variables)

@@ -1,15 +1,18 @@
 """An optimizer's settings: the constructor's arguments, which it keeps as attributes."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import keras
 import numpy as np
 
-from talweg.engine.facade.released_hooks import overrides, per_class
+from talweg._core.notices import Notices
+from talweg._core.subclasses import per_class
+from talweg.engine.chain.stage import Stage
+from talweg.engine.update.stage import RuleStage
 
-_PLAIN = (bool, int, float, str, type(None))
-_DEEPEST = 4  # of a setting's containers and attributes
+RATE_IS_LOADED = "The loaded optimizer state sets the learning rate"
 
 
 @per_class
@@ -22,36 +25,35 @@ def setting_names(cls: type) -> frozenset[str]:
         for name in list(inspect.signature(constructor).parameters)[1:]
     }
     options: dict[str, Any] = getattr(cls, "option_defaults", dict)()
-    return frozenset({*names, *options} - {"name", "learning_rate", "optimizer", "inner_optimizer"})
+    names = {*names, *options} - {"name", "learning_rate", "optimizer", "inner_optimizer"}
+    return frozenset({*names, *(f"_{name}_argument" for name in names)})
 
 
-def is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) in _PLAIN and type(new) in _PLAIN and old == new)
+def argument_name(attribute: str) -> str:
+    """An argument that shares its name with a method is kept as `_name_argument`."""
+    return attribute.removeprefix("_").removesuffix("_argument")
 
 
-def fingerprint(optimizer: Any) -> list[Any]:
-    """Changes with anything that a compiled kernel may have built in."""
-    names = setting_names(type(optimizer))
-    # The engine passes the decay as a number, unless a rule from elsewhere applies it itself.
-    passed = None if overrides(type(optimizer), "decay_share") else "weight_decay"
-    return [
-        value if type(value) in _PLAIN else frozen(value)
-        for name, value in vars(optimizer).items()
-        if (name[0] != "_" or name[1:] in names) and name != passed
-    ]
+@contextmanager
+def warning_of_loaded_rates(stage: Stage) -> Iterator[None]:
+    """The user may have compiled with another rate on purpose."""
+    rates = [(rate, rate.level) for rate in stage.rates() if rate.is_constant]
+    rules = [each for each in stage.walk() if isinstance(each, RuleStage)]
+    groups = [(g, g.rate_scale, g.decay_scale) for rule in rules for g in rule.groups.members]
+    yield
+    for rate, old in rates:
+        if not np.isclose(rate.level, old, rtol=1e-6, atol=0):
+            Notices().warn(
+                f"{RATE_IS_LOADED} of {rate.name!r} to {rate.level:g}, in place of "
+                f"{old:g}. To train at {old:g}, set `optimizer.learning_rate` after loading, "
+                "or load the weights before `compile`."
+            )
+    if changed := [repr(g) for g, *old in groups if old != [g.rate_scale, g.decay_scale]]:
+        Notices().warn(
+            f"{RATE_IS_LOADED} and decay of groups: {', '.join(changed)}. To keep the scales "
+            "that they had, set those after loading, or load the weights before `compile`."
+        )
 
 
-def frozen(value: Any, depth: int = _DEEPEST) -> Any:
-    """Hashable, and equal for as long as the value stays the same."""
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, np.ndarray | np.generic):
-        return value.shape, value.dtype.str, value.tobytes()
-    if not depth or isinstance(value, keras.Variable | keras.Optimizer | keras.Layer):
-        return id(value)
-    if isinstance(value, list | tuple | set):
-        return tuple(frozen(item, depth - 1) for item in value)
-    if isinstance(value, dict):
-        return tuple((key, frozen(item, depth - 1)) for key, item in value.items())
-    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
-    return id(value), frozen(public, depth - 1)
+def is_property(cls: type, name: str) -> bool:
+    return hasattr(getattr(cls, name, None), "__set__")

@@ -1,9 +1,9 @@
 """An optimizer's part of a Keras weights file."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -20,11 +20,8 @@ from talweg.engine.state.frozen import (
     describe_frozen,
     without_places,
 )
-from talweg.engine.state.waiting import EARLY_POSITIONS, WaitingState
-from talweg.engine.state.waiting import NamedState as NamedState
+from talweg.engine.state.waiting import EARLY_POSITIONS, Level, NamedState, WaitingState
 from talweg.store.formats.hashing import row_hashes
-
-RATE_IS_LOADED = "The loaded optimizer state sets the learning rate"
 
 # Keras's scaler stores four numbers of its own, and then the inner optimizer's variables.
 _SCALER_LOST = (
@@ -36,13 +33,25 @@ _CHECKSUMS = "weight_checksums"  # of the weights that the state's copies belong
 _APART = "saved_apart"  # from the weights, which then may be set before or after it is loaded
 
 
+class Stored(Protocol):
+    """What `Storage` asks of an optimizer."""
+
+    built: bool
+
+    def stored_variables(self) -> list[Variable]: ...
+
+    def named_state(self) -> NamedState: ...
+
+    def load_named_state(self, state: NamedState) -> None: ...
+
+
 class Storage:
     """Writes variables under "0", "1", ... as Keras does, and named state beside them.
 
     State that is loaded before the build waits for it.
     """
 
-    def __init__(self, optimizer: Any, notices: Notices) -> None:
+    def __init__(self, optimizer: Stored, notices: Notices) -> None:
         self._optimizer, self._notices = optimizer, notices
         self.before_build: list[Variable] = []
         self._waiting: WaitingState | None = None
@@ -52,9 +61,13 @@ class Storage:
     def is_waiting(self) -> bool:
         return self._waiting is not None
 
-    def save(self, store: Any) -> None:
+    def save(self, store: Any, keeps_live_weights: bool) -> None:
         takes_variables = getattr(store, "takes_variables", False)  # a checkpoint's needs no copies
-        for key, value in self._waiting.as_now() if self._waiting else self._state():
+        if self._waiting:
+            state = self._waiting.as_now() | self._optimizer.named_state()
+        else:
+            state = dict(self._state(keeps_live_weights))
+        for key, value in state.items():
             is_copied = isinstance(value, keras.Variable) and not takes_variables
             if key != _APART:
                 store[key] = value.numpy() if is_copied else value
@@ -69,7 +82,7 @@ class Storage:
         finally:
             self._is_saving_apart = False
 
-    def _state(self) -> Iterator[tuple[str, Any]]:
+    def _state(self, keeps_live_weights: bool) -> Iterator[tuple[str, Any]]:
         optimizer, variables = self._optimizer, self._optimizer.stored_variables()
         for position, variable in enumerate(variables):
             yield str(position), variable
@@ -80,42 +93,28 @@ class Storage:
             yield EARLY_POSITIONS, np.asarray(positions)
         if optimizer.built:
             yield from describe_frozen(keras_private.built_variables(optimizer), variables).items()
-        if optimizer._started and optimizer._keeps_live_weights():
+        if keeps_live_weights:
             yield _CHECKSUMS, np.asarray(_checksums(keras_private.built_variables(optimizer)))
 
-    def load(self, store: Any) -> None:
-        """Load what fits as a whole, and warn of what the user should know."""
-        optimizer, keys = self._optimizer, list(store.keys())
-        if not keys:  # a file of weights alone
-            return
-        rates = [(rate, rate.level) for rate in optimizer._rates() if rate.is_constant]
-        groups = [(group, group.rate_scale, group.decay_scale) for group in _groups_of(optimizer)]
+    def load(self, store: Any, rates: Sequence[Level]) -> None:
+        """Load what fits as a whole."""
+        keys, early = list(store.keys()), self._optimizer.stored_variables()
         self._waiting = None
         if isinstance(store, dict):  # not from a file of Keras's, which has the weights too
-            store, keys = store | {_APART: np.asarray(True)}, [*keys, _APART]
-        if optimizer.built or sum(map(str.isdigit, keys)) <= len(optimizer.stored_variables()):
+            store = store | {_APART: np.asarray(True)}
+        if self._optimizer.built or sum(map(str.isdigit, keys)) <= len(early):
             self._assign(store)
-        else:
-            self._waiting = WaitingState(optimizer, {key: np.array(store[key]) for key in keys})
-        for rate, old in rates:
-            if not np.isclose(rate.level, old, rtol=1e-6, atol=0):
-                Notices().warn(
-                    f"{RATE_IS_LOADED} of {rate.optimizer.name!r} to {rate.level:g}, in place of "
-                    f"{old:g}. To train at {old:g}, set `optimizer.learning_rate` after loading, "
-                    "or load the weights before `compile`."
-                )
-        changed = [repr(g) for g, *old in groups if old != [g.rate_scale, g.decay_scale]]
-        if changed:
-            Notices().warn(
-                f"{RATE_IS_LOADED} and decay of groups: {', '.join(changed)}. To keep the scales "
-                "that they had, set those after loading, or load the weights before `compile`."
-            )
+            return
+        self._waiting = WaitingState(store, early, rates)
+        self._load_named_state(store)
+        self._waiting.note_loaded()
 
     def finish_loading(self) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting is None:
             return
-        state = waiting.undo()
+        scales = self._optimizer.named_state()  # a group's may have been set since the load
+        state = waiting.undo(self._optimizer.stored_variables()) | scales
         if self._assign(state) and _CHECKSUMS in state and _APART not in state:
             weights = keras_private.built_variables(self._optimizer)
             stored = state[_CHECKSUMS]
@@ -127,6 +126,10 @@ class Storage:
                     for watcher in watchers_of(weight):
                         watcher.after_unseen_assign(weight)
         waiting.redo_assignments()
+
+    def _load_named_state(self, store: Any) -> None:
+        names = [key for key in list(store.keys()) if not key.isdigit()]
+        self._optimizer.load_named_state({name: np.array(store[name]) for name in names})
 
     def _assign(self, store: Any) -> bool:
         keys, variables = list(store.keys()), self._optimizer.stored_variables()
@@ -148,16 +151,10 @@ class Storage:
                 variable.assign(rounding.converted(value, variable.dtype))
         if _APART not in keys:
             report_load(variables)
-        self._optimizer.load_named_state({k: np.array(store[k]) for k in keys if not k.isdigit()})
+        self._load_named_state(store)
         if has_scaler:
             self._notices.warn(_SCALER_LOST)
         return True
-
-
-def _groups_of(optimizer: Any) -> list[Any]:
-    """Those of all the rules within it."""
-    held = (getattr(rate.optimizer, "_groups", None) for rate in optimizer._rates())
-    return [group for groups in held for group in getattr(groups, "members", ())]
 
 
 def _checksums(weights: list[Variable]) -> list[int]:

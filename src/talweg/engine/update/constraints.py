@@ -7,6 +7,7 @@ import keras
 from keras import constraints
 
 from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks.train_function import compiled_settings
 from talweg._core.keras_hooks.watching import Watcher, watch
 from talweg.backend import Tensor, Variable, native
 
@@ -28,17 +29,18 @@ def acts_by_rows(table: Variable) -> bool:
 class RowConstraints(Watcher):
     """Makes the one pass over all rows: at the first update, and after new weights are set."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._settings = optimizer, native.compiled_settings()
+    def __init__(self, counter: Variable, update_count: Callable[[], Tensor]) -> None:
+        self._counter, self._update_count = counter, update_count
+        self._settings = compiled_settings()
         self._constraints: dict[int, Any] = {}
         self._tables: list[Variable] = []
         self._due = 0
 
-    def start(self) -> None:
-        self._tables = list(filter(acts_by_rows, self._optimizer.tables()))
+    def start(self, tables: list[Variable]) -> None:
+        self._tables = list(filter(acts_by_rows, tables))
         self._constraints = {id(table): table.constraint for table in self._tables}
         if self._tables:
-            for variable in (*self._tables, self._optimizer._call_counter()):
+            for variable in (*self._tables, self._counter):
                 watch(variable, self)
             self._look_at(self._tables)
 
@@ -48,13 +50,14 @@ class RowConstraints(Watcher):
         return is_known and isinstance(table, keras.Variable)
 
     def pass_over_if_due(
-        self, tables: list[Variable], updates: Tensor, constrain_one: Callable[[Variable], None]
+        self, tables: list[Variable], constrain_one: Callable[[Variable], None]
     ) -> None:
         def constrain() -> None:
             for table in tables:
                 constrain_one(table)
 
         self._settings.note_use()
+        updates = self._update_count()
         if native.is_tracing():
             due = self._settings.number(_DUE, float(self._due), "float32")
             native.run_if(native.tensor(updates, "float32") == due, constrain, tables)
@@ -63,9 +66,9 @@ class RowConstraints(Watcher):
 
     def _look_at(self, tables: list[Variable]) -> None:
         """A resumed run must not make the pass again, as it moves every row by a rounding error."""
-        if not all(map(keras_private.holds_value, (*tables, self._optimizer._call_counter()))):
+        if not all(map(keras_private.holds_value, (*tables, self._counter))):
             return  # JAX's `fit` has the state
-        now = int(keras.ops.convert_to_numpy(self._optimizer._update_count()))
+        now = int(keras.ops.convert_to_numpy(self._update_count()))
         if now != self._due and not all(map(_is_met, tables)):
             self._due = now
             self._settings.change(_DUE, float(now))

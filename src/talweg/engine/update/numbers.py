@@ -1,60 +1,69 @@
-"""One update's numbers for every set of variables; see `GroupScales`."""
+"""The one place that packs a `Step` into a list of numbers for compiled code, and unpacks it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import numpy as np
 
 from talweg.backend import Tensor, native
 from talweg.backend.protocol import scalars_of_sets
 from talweg.engine.step import Step
 
 
-class Numbers(NamedTuple):
-    """The rate, the step's number, and the values of `Step.shared`.
+def _packed(step: Step) -> list[Tensor]:
+    return [step.learning_rate, step.number, *step.shared.values()]
+
+
+def unpacked(numbers: Sequence[Tensor], names: Sequence[str], updates: Tensor) -> Step:
+    rate, number, *shared = numbers
+    return Step(rate, number, updates, dict(zip(names, shared, strict=True)))
+
+
+class StepNumbers:
+    """One update's numbers for every set of variables; see `GroupScales`.
+
+    Without groups there is one set. With them, one operation serves all sets at once.
 
     Attributes:
-        by_set: The places of those that have a leading axis, with an entry for each set.
+        names: Those of `Step.shared`.
+        by_set: The places of the numbers that have a leading axis, with an entry for each set.
     """
 
-    values: list[Tensor]
-    by_set: tuple[int, ...]
-
-
-class SetSteps:
-    """Without groups there is one set. With them, one operation serves all sets at once."""
-
     def __init__(self, step: Step, by_set: Sequence[int] = ()) -> None:
-        self.updates, self.shared_names = step.updates, list(step.shared)
-        self._values, self._by_set = _numbers_of(step), tuple(by_set)
-        self._numbers: dict[str, Numbers] = {}
+        self.updates, self.names, self.by_set = step.updates, tuple(step.shared), tuple(by_set)
+        self._values = _packed(step)
+        self._packed: dict[str, list[Tensor]] = {}
         self._steps: dict[str, list[Step]] = {}
 
     @classmethod
-    def of_vectors(cls, step: Step) -> "SetSteps":
-        shapes = [getattr(number, "shape", ()) for number in _numbers_of(step)]
+    def of_vectors(cls, step: Step) -> "StepNumbers":
+        shapes = [getattr(number, "shape", ()) for number in _packed(step)]
         return cls(step, [place for place, shape in enumerate(shapes) if len(shape)])
 
     @classmethod
-    def stacked(cls, steps: Sequence[Step], dtype: str) -> "SetSteps":
-        columns = zip(*(_numbers_of(step.astype(dtype)) for step in steps), strict=True)
-        rate, number, *shared = (native.stack(list(column)) for column in columns)
-        named = dict(zip(steps[0].shared, shared, strict=True))
-        return cls(Step(rate, number, steps[0].updates, named), range(2 + len(shared)))
+    def stacked(cls, steps: Sequence[Step], dtype: str) -> "StepNumbers":
+        columns = zip(*(_packed(step.astype(dtype)) for step in steps), strict=True)
+        vectors = [native.stack(list(column)) for column in columns]
+        return cls(unpacked(vectors, list(steps[0].shared), steps[0].updates), range(len(vectors)))
 
-    def numbers(self, dtype: str) -> Numbers:
-        if dtype not in self._numbers:
-            values = [native.tensor(value, dtype) for value in self._values]
-            self._numbers[dtype] = Numbers(values, self._by_set)
-        return self._numbers[dtype]
+    def packed(self, dtype: str) -> list[Tensor]:
+        if dtype not in self._packed:
+            self._packed[dtype] = [native.tensor(value, dtype) for value in self._values]
+        return self._packed[dtype]
+
+    def packed_for_tables(self, sets: list[int]) -> list[Tensor]:
+        """With groups each table has its own numbers, and so all still share one call."""
+        numbers = self.packed("float32")
+        if not self.by_set:
+            return [native.reshape(x, ()) if len(x.shape) else x for x in numbers]
+        places = native.tensor(np.array(sets, "int32"))
+        zeros = native.zeros_like(native.tensor(places, "float32"))
+        return [
+            native.take(x, places, 0) if place in self.by_set else x + zeros
+            for place, x in enumerate(numbers)
+        ]
 
     def of_set(self, place: int, dtype: str) -> Step:
         if dtype not in self._steps:
-            rows = scalars_of_sets(*self.numbers(dtype), native.unstack)
-            self._steps[dtype] = [
-                Step(rate, number, self.updates, dict(zip(self.shared_names, shared, strict=True)))
-                for rate, number, *shared in rows
-            ]
-        return self._steps[dtype][place if self._by_set else 0]
-
-
-def _numbers_of(step: Step) -> list[Tensor]:
-    return [step.learning_rate, step.number, *step.shared.values()]
+            rows = scalars_of_sets(self.packed(dtype), self.by_set, native.unstack)
+            self._steps[dtype] = [unpacked(row, self.names, self.updates) for row in rows]
+        return self._steps[dtype][place if self.by_set else 0]

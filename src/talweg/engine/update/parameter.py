@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.gradients import CheckedRows, Gradient, TouchedRows, along_rows
 from talweg.engine.rule import Slot
 from talweg.engine.state import rounding
-from talweg.engine.step import State, Traits
-
-BoundRule: TypeAlias = Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
-"""A rule whose step is fixed: (gradient, weight, state) to (weight, state)."""
+from talweg.engine.state.making import Maker, add_integers
+from talweg.engine.step import State, Step, Traits
+from talweg.engine.update.formula import Formula
+from talweg.engine.update.settings import Settings
 
 
 @dataclass(eq=False)
@@ -26,6 +26,7 @@ class Parameter:
     slots: dict[str, Variable] = field(default_factory=dict)
     narrow: list[str] = field(default_factory=list)
     set: int = 0
+    ema_average: Variable | None = None
 
     def __post_init__(self) -> None:
         # Read once: through the variable, each would cost as much as a small tensor's update.
@@ -33,16 +34,16 @@ class Parameter:
         self.is_overwritten = is_overwritten(self.variable)
         self._row_layout: tuple[Any, ...] | None = None
 
-    def add_slot(self, optimizer: Any, name: str, slot: Slot) -> None:
-        narrow_dtype = optimizer.state_dtype if slot.shape is None and not slot.exact else None
+    def add_slot(self, maker: Maker, name: str, slot: Slot, state_dtype: str | None) -> None:
+        narrow_dtype = state_dtype if slot.shape is None and not slot.exact else None
         dtype, initial = narrow_dtype, slot.initial
         if narrow_dtype and self.is_table:
             dtype = native.integer_rows_dtype(rounding.BITS, stand_in=narrow_dtype)
             if dtype == rounding.BITS:
                 initial = int(rounding.converted(initial, rounding.BITS))
-            self.slots[name] = optimizer._add_integers(dtype, self.variable, name, initial)
+            self.slots[name] = add_integers(maker, dtype, self.variable, name, initial)
         else:
-            self.slots[name] = optimizer.add_slot(self.variable, name, initial, slot.shape, dtype)
+            self.slots[name] = maker.add_slot(self.variable, name, initial, slot.shape, dtype)
         if narrow_dtype:
             self.narrow.append(name)
 
@@ -108,9 +109,10 @@ class Update(NamedTuple):
         touched = along_rows(native.nonzero_rows(gradient), len(parameter.variable.shape))
         return cls(parameter, gradient, touched)
 
-    @property
-    def is_lazy(self) -> bool:
-        return self.parameter.is_table or isinstance(self.gradient, CheckedRows)
+    def formula(self, settings: Settings) -> Formula:
+        traits, constraint = self.parameter.traits, self.constraint
+        is_lazy = self.parameter.is_table or isinstance(self.gradient, CheckedRows)
+        return Formula(settings.rule, settings.cautious, traits, is_lazy, constraint)
 
     def overwriting_value(self) -> Tensor:
         """For a variable whose "gradient" is its next value."""
@@ -119,22 +121,22 @@ class Update(NamedTuple):
         kept = native.tensor(self.parameter.variable, self.parameter.dtype)
         return native.where(self.mask, self.gradient, kept)
 
-    def run_on_rows(self, rule: BoundRule, updates: Tensor) -> None:
+    def run_on_rows(self, formula: Formula, step: Step) -> None:
         parameter, (ids, gradient) = self.parameter, self.gradient
         weight = native.tensor(native.read_rows(parameter.variable, ids), parameter.dtype)
-        new_weight, new_state = rule(gradient, weight, parameter.read_state(ids))
-        new_state = parameter.storable(new_state, ids, updates)
+        new_weight, new_state = formula(step, gradient, weight, parameter.read_state(ids))
+        new_state = parameter.storable(new_state, ids, step.updates)
         # A new value need not depend on the old one: Adan's `previous_gradient` does not.
         ids = native.after([new_weight, *new_state.values()], ids)
         parameter.write_state(new_state, ids)
         native.write_rows(parameter.variable, ids, new_weight)
 
-    def run_densely(self, rule: BoundRule, updates: Tensor) -> None:
+    def run_densely(self, formula: Formula, step: Step) -> None:
         parameter, gradient, mask, _ = self
         weight = native.tensor(native.read(parameter.variable), parameter.dtype)
         state = parameter.read_state()
-        new_weight, new_state = rule(gradient, weight, dict(state))
-        new_state = parameter.storable(new_state, None, updates)
+        new_weight, new_state = formula(step, gradient, weight, dict(state))
+        new_state = parameter.storable(new_state, None, step.updates)
         if mask is not None:
             new_weight = native.where(mask, new_weight, weight)
             new_state = {name: native.where(mask, new_state[name], state[name]) for name in state}

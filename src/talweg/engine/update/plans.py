@@ -1,87 +1,93 @@
-"""Handing dense updates to the back end in groups, for it to fuse."""
+"""The one cache of what has been traced or compiled for a stage, and what it is keyed by."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
-from talweg._core import checks
-from talweg.backend import Tensor, native
-from talweg.backend.protocol import FusedJob, Runner
+import keras
+import numpy as np
 
-_MOST_PLANS = 8  # beyond these, planning anew would cost more than fusing saves
+Plan = TypeVar("Plan")
 
-
-def checked_jit_compile(value: Any) -> bool | str:
-    if not isinstance(value, bool) and value != "auto":
-        checks.reject("jit_compile", value, '"auto", True or False')
-    return value if isinstance(value, bool) else "auto"
+_PLAIN = (bool, int, float, str, type(None))
+_DEEPEST = 4  # of a setting's containers and attributes
 
 
-class Group(NamedTuple):
-    """Members of one kind, by their places in a call."""
-
-    places: list[int]
-    runner: Runner
-    dtype: str
+def is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) in _PLAIN and type(new) in _PLAIN and old == new)
 
 
-class Fused(NamedTuple):
-    """The places of the members that are left, and the `id`s of the variables that are written."""
+def frozen(value: Any, depth: int = _DEEPEST) -> Any:
+    """Hashable, and equal for as long as the value stays the same."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape, value.dtype.str, value.tobytes()
+    if not depth or isinstance(value, keras.Variable | keras.Optimizer | keras.Layer):
+        return _Identity(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return tuple(frozen(item, depth - 1) for item in value)
+    if isinstance(value, dict):
+        return tuple((key, frozen(item, depth - 1)) for key, item in value.items())
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
+    return _Identity(value), frozen(public, depth - 1)
 
-    left: Sequence[int]
-    written: frozenset[int]
+
+class _Identity(int):
+    """An `id` that keeps its object alive, so that no other object can get it."""
+
+    def __new__(cls, value: Any) -> "_Identity":
+        identity = super().__new__(cls, id(value))
+        vars(identity)["value"] = value
+        return identity
 
 
-class Fusion:
-    """Keeps a plan for as long as the members and the settings stay the same."""
+class Snapshot:
+    """The values that a trace may have built in, by name, as they were assigned."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._plain = {name: value for name, value in values.items() if type(value) in _PLAIN}
+        self._mutable = {name: value for name, value in values.items() if name not in self._plain}
+
+    def key(self) -> Any:
+        """It also changes if a list, an array or an object among them is changed in place."""
+        return self._plain, frozen(self._mutable)
+
+
+class Plans:
+    """Which plan runs depends on the snapshot and on the step's members, never on earlier steps.
+
+    Attributes:
+        misses_in_a_row: How often `of_members` has had to plan anew since it last did not.
+    """
 
     def __init__(self) -> None:
-        self._plans = 0
-        self._planned_for: Any = None
-        self._groups: list[Group] = []
-        self._result = Fused([], frozenset())
+        self._key: Any = None
+        self._by_kind: dict[Hashable, Any] = {}
+        self._by_members: dict[tuple[Hashable, ...], tuple[Any, Any]] = {}
+        self.misses_in_a_row = 0
 
-    def run(
-        self,
-        settings: Callable[[], Any],
-        members: Sequence[Any],
-        inputs: Sequence[Tensor],
-        scalars: Callable[[str], list[Tensor]],
-        kind_of: Callable[[Any], Hashable | None],
-        job_for: Callable[[list[Any]], FusedJob],
-    ) -> Fused:
-        """Run what can be fused.
+    def follow(self, snapshot: Snapshot) -> None:
+        """Call it at each step. It forgets all that was made for other values."""
+        if (key := snapshot.key()) != self._key:
+            self._key, self._by_kind, self._by_members = key, {}, {}
 
-        Args:
-            settings: Gives all that a compiled function has built in.
-            members: Anything with a `dtype`, one for each of `inputs`, unless jobs have sources.
-            scalars: This call's scalars in a dtype.
-            kind_of: Equal for members that can share a job; None for one that has none.
-            job_for: The job for members of one kind.
-        """
-        if not native.can_fuse_now():
-            return Fused(range(len(members)), frozenset())
-        if self._planned_for != (wanted := (settings(), members)):
-            self._plans += 1
-            self._plan(members, kind_of, job_for)
-            self._planned_for = wanted
-        for places, runner, dtype in self._groups:
-            runner([inputs[place] for place in places] if inputs else [], scalars(dtype))
-        return self._result
+    def of_kind(self, kind: Hashable, make: Callable[[], Plan]) -> Plan:
+        if kind not in self._by_kind:
+            self._by_kind[kind] = make()
+        return cast(Plan, self._by_kind[kind])
 
-    def forget(self) -> None:
-        self._planned_for = None
-
-    def _plan(self, members: Sequence[Any], kind_of: Any, job_for: Any) -> None:
-        kinds = defaultdict(list)
-        for place, member in enumerate(members):
-            kinds[kind_of(member) if self._plans <= _MOST_PLANS else None].append(place)
-        groups, left, written = [], kinds.pop(None, []), set[int]()
-        for places in kinds.values():
-            job = job_for([members[place] for place in places])
-            if runner := native.fuse(job):
-                written |= {id(variable) for each in job.targets for variable in each}
-                groups.append(Group(places, runner, members[places[0]].dtype))
-            else:
-                left += places
-        self._groups, self._result = groups, Fused(left, frozenset(written))
+    def of_members(
+        self, members: Sequence[Hashable], details: Any, make: Callable[[], Plan]
+    ) -> Plan:
+        """A member is in one plan at a time, so that the plans of changing sets do not pile up."""
+        key = tuple(members)
+        known = self._by_members.get(key)
+        if known is not None and known[0] == details:
+            self.misses_in_a_row = 0
+            return cast(Plan, known[1])
+        self.misses_in_a_row += 1
+        taken = set(key)
+        self._by_members = {k: v for k, v in self._by_members.items() if taken.isdisjoint(k)}
+        plan = make()
+        self._by_members[key] = details, plan
+        return plan

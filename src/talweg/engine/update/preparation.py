@@ -1,14 +1,13 @@
 """The numbers that all variables of one update share: its rate, decay, and what `prepare` gives."""
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from talweg._core.keras_hooks import keras_private
+from talweg._core.notices import Notices
+from talweg._core.subclasses import overrides
 from talweg.backend import Tensor, native
-from talweg.engine.chain.context import Context
-from talweg.engine.facade.released_hooks import overrides, own_stage
 from talweg.engine.gradients import TouchedRows, along_rows
-from talweg.engine.rule import Rule, current_value
+from talweg.engine.rule import Rule
 from talweg.engine.step import (
     DECAY_SHARE,
     ENGINES_NAMES,
@@ -18,63 +17,35 @@ from talweg.engine.step import (
     State,
     Step,
 )
-from talweg.engine.update.numbers import SetSteps
+from talweg.engine.update.formula import check_names
+from talweg.engine.update.numbers import StepNumbers
 from talweg.engine.update.parameter import Update
 
 
-def next_steps(optimizer: Any, updates: list[Update], context: Context) -> tuple[SetSteps, State]:
-    """Also returns the next values of the optimizer's `scalars`."""
-    dtype, count = optimizer._widest_dtype, optimizer._update_count()
-    counter = keras_private.call_counter(optimizer)
-    number = native.placed(native.tensor(count + 1, dtype), counter)
-    rate = native.tensor(own_stage(optimizer)._get_rate(context), dtype)
-    scalars = {name: native.read(variable) for name, variable in optimizer._scalars.items()}
-    step = Step(optimizer.step_rate(rate, number - 1), number, count, dict(scalars))
-    scales = optimizer._groups.of_sets() if optimizer._groups.members else None
-    if type(optimizer).survey is not Rule.survey:
-        for update in updates:
-            for name, value in _surveyed(optimizer, update, step).items():
-                value = native.tensor(value, dtype)
-                if scales is not None:
-                    value = native.where(scales[0][update.parameter.set] != 0, value, 0.0)
-                scalars[name] = scalars.get(name, 0.0) + value
-    decay = _weight_decay(optimizer, count, dtype)
+class Scales(NamedTuple):
+    """Vectors with an entry for each set of variables."""
 
-    def scaled(rate_scale: Tensor, decay_scale: Tensor) -> Step:
-        own, named = step, {RATE_SCALE: rate_scale}
-        if optimizer.whole_tensor_need:
-            named[FINAL_SCALE] = rate_scale
-        else:
-            own = replace(step, learning_rate=step.learning_rate * rate_scale)
-        own = _prepared(optimizer, own, scalars, None if decay is None else decay * decay_scale)
-        return replace(own, shared=own.shared | named)
-
-    # talweg's own rules prepare for a vector of rates as they do for one.
-    if scales is not None and not overrides(type(optimizer), "prepare", "decay_share"):
-        vectors = scaled(*scales)
-        return SetSteps.of_vectors(vectors), vectors.shared
-    plain = _prepared(optimizer, step, scalars, decay)
-    if scales is None:
-        return SetSteps(plain), plain.shared
-    return SetSteps.stacked(list(map(scaled, *map(native.unstack, scales))), dtype), plain.shared
+    rate: Tensor
+    decay: Tensor
 
 
-def _prepared(optimizer: Any, step: Step, scalars: State, decay: Tensor | None) -> Step:
-    step = replace(step, shared=optimizer.prepare(dict(scalars), step))
-    check_names(optimizer, "prepare", "scalars", optimizer._scalars, step.shared, may_add=True)
-    if taken := sorted(step.shared.keys() & ENGINES_NAMES):
-        optimizer._notices.warn(
-            f"`{type(optimizer).__name__}.prepare` returns {taken}, which the engine uses for "
-            "weight decay and groups, and so may overwrite or act on. Choose other names."
-        )
-    if decay is None:
-        return step
-    share = optimizer.decay_share(decay, step)
-    named = {WEIGHT_DECAY: decay} if share is None else {DECAY_SHARE: share}
-    return replace(step, shared=step.shared | named)
+def with_survey(
+    rule: Rule, step: Step, updates: list[Update], scales: Scales | None, dtype: str
+) -> State:
+    """The stored scalars, and the sums of what `survey` gives for the variables that move."""
+    scalars = dict(step.shared)
+    if type(rule).survey is Rule.survey:
+        return scalars
+    for update in updates:
+        for name, value in _surveyed(rule, update, step).items():
+            value = native.tensor(value, dtype)
+            if scales is not None:
+                value = native.where(scales.rate[update.parameter.set] != 0, value, 0.0)
+            scalars[name] = scalars.get(name, 0.0) + value
+    return scalars
 
 
-def _surveyed(optimizer: Any, update: Update, step: Step) -> State:
+def _surveyed(rule: Rule, update: Update, step: Step) -> State:
     """A table is surveyed on its touched rows alone, as those are all that the rule sees."""
     (parameter, gradient, mask, _), ids = update, None
     if isinstance(gradient, TouchedRows):
@@ -84,25 +55,54 @@ def _surveyed(optimizer: Any, update: Update, step: Step) -> State:
     if mask is not None and (parameter.is_table or ids is not None):
         state = {name: native.where(mask, x, 0.0) for name, x in state.items()}
     own_step = replace(step.astype(parameter.dtype), traits=parameter.traits)
-    return dict(optimizer.survey(gradient, state, own_step))
+    return dict(rule.survey(gradient, state, own_step))
 
 
-def _weight_decay(optimizer: Any, updates: Tensor, dtype: str) -> Tensor | None:
-    decay = optimizer.weight_decay
-    is_number = isinstance(decay, int | float)
-    # A rule from elsewhere that decays for itself may have the plain number built in.
-    if is_number and native.is_tracing() and not overrides(type(optimizer), "decay_share"):
-        return optimizer._settings.number("weight_decay", float(decay), dtype)
-    if decay is None or (is_number and not decay):
-        return None
-    return current_value(decay, updates, dtype)
+class Preparation(NamedTuple):
+    """
+    Attributes:
+        step: Its `shared` holds the stored scalars.
+        scalars: What `with_survey` gave.
+    """
 
+    rule: Rule
+    step: Step
+    scalars: State
+    decay: Tensor | None
+    notices: Notices
 
-def check_names(
-    optimizer: Any, method: str, kind: str, wanted: Any, given: Any, may_add: bool
-) -> None:
-    if set(wanted) - set(given) or (set(given) - set(wanted) and not may_add):
-        raise ValueError(
-            f"`{type(optimizer).__name__}.{method}` must return a value for each of its "
-            f"{kind}, {sorted(wanted)}. Received: {sorted(given)}"
-        )
+    def numbers(self, scales: Scales | None, dtype: str) -> tuple[StepNumbers, State]:
+        """Also returns the next values of the stored scalars."""
+        # talweg's own rules prepare for a vector of rates as they do for one.
+        if scales is not None and not overrides(type(self.rule), "prepare", "decay_share"):
+            vectors = self._scaled(*scales)
+            return StepNumbers.of_vectors(vectors), vectors.shared
+        plain = self._prepared(self.step, self.decay)
+        if scales is None:
+            return StepNumbers(plain), plain.shared
+        steps = list(map(self._scaled, *map(native.unstack, scales)))
+        return StepNumbers.stacked(steps, dtype), plain.shared
+
+    def _scaled(self, rate_scale: Tensor, decay_scale: Tensor) -> Step:
+        step, named = self.step, {RATE_SCALE: rate_scale}
+        if self.rule.whole_tensor_need:
+            named[FINAL_SCALE] = rate_scale
+        else:
+            step = replace(step, learning_rate=step.learning_rate * rate_scale)
+        step = self._prepared(step, None if self.decay is None else self.decay * decay_scale)
+        return replace(step, shared=step.shared | named)
+
+    def _prepared(self, step: Step, decay: Tensor | None) -> Step:
+        rule = self.rule
+        step = replace(step, shared=rule.prepare(dict(self.scalars), step))
+        check_names(rule, "prepare", "scalars", self.step.shared, step.shared, may_add=True)
+        if taken := sorted(step.shared.keys() & ENGINES_NAMES):
+            self.notices.warn(
+                f"`{type(rule).__name__}.prepare` returns {taken}, which the engine uses for "
+                "weight decay and groups, and so may overwrite or act on. Choose other names."
+            )
+        if decay is None:
+            return step
+        share = rule.decay_share(decay, step)
+        named = {WEIGHT_DECAY: decay} if share is None else {DECAY_SHARE: share}
+        return replace(step, shared=step.shared | named)

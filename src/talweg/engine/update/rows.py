@@ -2,55 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
-from talweg.backend import Tensor, Variable, kernels, native
+from talweg._core.notices import Notices
+from talweg.backend import Tensor, kernels
 from talweg.backend.row_kernels import RowJob
-from talweg.engine.chain.context import Pairs
-from talweg.engine.facade import settings
-from talweg.engine.gradients import CheckedRows, TouchedRows
+from talweg.engine.chain.merging import why_no_kernel
+from talweg.engine.gradients import TouchedRows
 from talweg.engine.step import Step
-from talweg.engine.update.numbers import SetSteps
-from talweg.engine.update.parameter import BoundRule, Parameter, Update
+from talweg.engine.update.formula import Formula
+from talweg.engine.update.numbers import StepNumbers, unpacked
+from talweg.engine.update.parameter import Parameter, Update
+from talweg.engine.update.plans import Plans, frozen
+from talweg.engine.update.settings import Settings
 from talweg.kernels import library
-from talweg.kernels.buffers import MOST_ROWS
 from talweg.kernels.program import NotRowWiseError, Program, Recorder, Traced
-
-_MOST_TRACES = 8  # beyond these, tracing anew for each changed setting costs more than it saves
-
-
-def why_no_kernel(table: Variable, jit_compile: bool | str) -> str | None:
-    """Whatever the rule is."""
-    if jit_compile is False:
-        return "the optimizer has `jit_compile=False`"
-    dtype, shape = keras.backend.standardize_dtype(table.dtype), table.shape
-    if dtype != "float32":
-        return f"kernels are for float32, and it is {dtype}"
-    if not (0 < shape[0] <= MOST_ROWS and math.prod(shape)):
-        return f"kernels are not for its shape, {tuple(shape)}"
-    return library.why_unavailable() or kernels.why_not(table)
-
-
-def merged(pairs: Pairs, jit_compile: bool | str) -> Pairs:
-    """With `TouchedRows` in the place of all `CheckedRows`; a kernel merges all tables at once."""
-    pairs, by_kernel = list(pairs), []
-    for place, (rows, table) in enumerate(pairs):
-        if type(rows) is not CheckedRows:
-            continue
-        if why_no_kernel(table, jit_compile):
-            pairs[place] = TouchedRows(*native.merge_rows(*rows, table.shape[0])), table
-        else:
-            by_kernel.append(place)
-    if by_kernel:
-        gradients, tables = zip(*(pairs[place] for place in by_kernel), strict=True)
-        results = kernels.merge(gradients, [table.shape[0] for table in tables])
-        for place, rows, table in zip(by_kernel, results, tables, strict=True):
-            pairs[place] = TouchedRows(*rows), table
-    return pairs
 
 
 def constants_of(traces: Sequence[Traced]) -> np.ndarray[Any, Any]:
@@ -59,88 +28,75 @@ def constants_of(traces: Sequence[Traced]) -> np.ndarray[Any, Any]:
         return np.array([(*traced.constants, 0.0) for traced in traces], "float32")
 
 
-class RowSteps:
-    """Traces one optimizer's rule for each kind of table, and runs like tables in one call.
+def warn_of_failure(failure: str, notices: Notices) -> None:
+    notices.warn(f"Tables are updated without row kernels, which is slower, as {failure}.")
 
-    Attributes:
-        refusals: For each table that has had an update, why no kernel made it; or None.
+
+class RowPlan:
+    """The kernel calls for the tables of a step, which it knows by their places.
+
+    Args:
+        traces: For each table its traced formula, or why it has no kernel.
     """
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._traces: dict[Any, Traced | str] = {}
-        self._traced_for: Any = None
-        self._changes = 0
-        self.refusals: dict[Parameter, str | None] = {}
+    def __init__(self, updates: list[Update], traces: list[Traced | str]) -> None:
+        self.refusals = [traced if isinstance(traced, str) else None for traced in traces]
+        alike: dict[tuple[Program, bool], dict[int, Traced]] = defaultdict(dict)
+        for place, traced in enumerate(traces):
+            if not isinstance(traced, str):
+                alike[traced.program, type(updates[place].gradient) is TouchedRows][place] = traced
+        self._calls = []
+        for (program, are_merged), own in alike.items():
+            tables = [updates[place].parameter for place in own]
+            columns = [[table.variable, *table.slots.values()] for table in tables]
+            job = RowJob(program, constants_of(list(own.values())), columns)
+            self._calls.append((job, list(own), [table.set for table in tables], are_merged))
 
-    def forget(self) -> None:
-        self._traced_for = None
+    def run(self, updates: list[Update], numbers: StepNumbers) -> None:
+        for job, places, sets, are_merged in self._calls:
+            gradients = [updates[place].gradient for place in places]
+            kernels.update(job, gradients, numbers.packed_for_tables(sets), are_merged)
 
-    def take(
-        self, updates: list[Update], steps: SetSteps, rule_of: Callable[[Update, Step], BoundRule]
-    ) -> list[Update]:
-        """Run what kernels can. Returns the other updates, with their rows merged."""
-        self._forget_if_outdated(steps.shared_names)
-        groups: dict[tuple[Program, bool], list[tuple[Update, Traced]]] = defaultdict(list)
-        left = []
-        for update in updates:
-            traced = self._traced(update, steps, rule_of)
-            self.refusals[update.parameter] = traced if isinstance(traced, str) else None
-            if isinstance(traced, str):
-                left.append(update)
-            else:
-                groups[traced.program, type(update.gradient) is TouchedRows].append(
-                    (update, traced)
-                )
-        for (program, are_merged), group in groups.items():
-            columns = [[u.parameter.variable, *u.parameter.slots.values()] for u, _ in group]
-            job = RowJob(program, constants_of([traced for _, traced in group]), columns)
-            numbers = _for_tables(steps, [u.parameter.set for u, _ in group])
-            kernels.update(job, [u.gradient for u, _ in group], numbers, are_merged)
-        pairs = merged(
-            [(u.gradient, u.parameter.variable) for u in left], self._optimizer.jit_compile
-        )
-        return [u._replace(gradient=rows) for u, (rows, _) in zip(left, pairs, strict=True)]
 
-    def _forget_if_outdated(self, shared_names: list[str]) -> None:
-        wanted = settings.fingerprint(self._optimizer), shared_names
-        if native.is_tracing() or wanted != self._traced_for:
-            self._changes += not native.is_tracing()
-            self._traces, self._traced_for = {}, wanted
+def plan_for(
+    updates: list[Update], numbers: StepNumbers, settings: Settings, plans: Plans, notices: Notices
+) -> RowPlan:
+    def loaded(update: Update) -> Traced | str:
+        step = numbers.of_set(update.parameter.set, "float32")
+        traced = _trace(update.parameter, update.formula(settings), step)
+        if not isinstance(traced, str) and (failure := kernels.why_not_compiled(traced.program)):
+            warn_of_failure(failure, notices)
+            return failure
+        return traced
 
-    def _traced(
-        self, update: Update, steps: SetSteps, rule_of: Callable[[Update, Step], BoundRule]
-    ) -> Traced | str:
-        parameter = update.parameter
-        if reason := why_no_kernel(parameter.variable, self._optimizer.jit_compile):
+    def traced(update: Update, obstacle: str | None) -> Traced | str:
+        table = update.parameter
+        if obstacle and settings.jit_compile and obstacle == library.failure():
+            warn_of_failure(obstacle, notices)
+        if reason := obstacle or _why_not_the_rule(table, settings):
             return reason
-        if self._optimizer.cautious:
-            return "`cautious` counts entries over all touched rows"
-        if parameter.narrow:
-            return "kernels are for float32, and its state is bfloat16"
-        if self._changes > _MOST_TRACES and not native.is_tracing():
-            return "the rule's settings keep changing"
-        kind = parameter.row_layout(), repr(parameter.traits), settings.frozen(update.constraint)
-        if kind not in self._traces:
-            self._traces[kind] = _trace(update, steps.of_set(parameter.set, "float32"), rule_of)
-        return self._traces[kind]
+        kind = table.row_layout(), repr(table.traits), frozen(update.constraint), numbers.names
+        return plans.of_kind(kind, lambda: loaded(update))
+
+    # These may differ from step to step, as a table may be moved.
+    obstacles = [why_no_kernel(u.parameter.variable, settings.jit_compile) for u in updates]
+    forms = [(type(update.gradient), frozen(update.constraint)) for update in updates]
+    return plans.of_members(
+        [update.parameter for update in updates],
+        (numbers.names, obstacles, forms),
+        lambda: RowPlan(updates, list(map(traced, updates, obstacles))),
+    )
 
 
-def _for_tables(steps: SetSteps, sets: list[int]) -> list[Tensor]:
-    """With groups each table has its own numbers, and so all still share one call."""
-    numbers, by_set = steps.numbers("float32")
-    if not by_set:
-        return [native.reshape(x, ()) if len(x.shape) else x for x in numbers]
-    places = native.tensor(np.array(sets, "int32"))
-    zeros = native.zeros_like(native.tensor(places, "float32"))
-    return [native.take(x, places, 0) if i in by_set else x + zeros for i, x in enumerate(numbers)]
+def _why_not_the_rule(table: Parameter, settings: Settings) -> str | None:
+    if settings.cautious:
+        return "`cautious` counts entries over all touched rows"
+    return "kernels are for float32, and its state is bfloat16" if table.narrow else None
 
 
-def _trace(
-    update: Update, step: Step, rule_of: Callable[[Update, Step], BoundRule]
-) -> Traced | str:
+def _trace(parameter: Parameter, formula: Formula, step: Step) -> Traced | str:
     """Twice, for different numbers of rows: a rule that depends on that number gives two."""
-    parameter, names = update.parameter, list(step.shared)
+    names = list(step.shared)
     shapes = [parameter.shape, *(tuple(slot.shape) for slot in parameter.slots.values())]
     if any(tuple(number.shape) for number in step.shared.values()):
         return "`prepare` gives the rule more than scalars"
@@ -149,9 +105,8 @@ def _trace(
 
     def function(updates: Tensor, gradient: Tensor, weight: Tensor, *rest: Tensor) -> list[Tensor]:
         state = dict(zip(parameter.slots, rest, strict=False))
-        rate, number, *shared = rest[len(state) :]
-        own_step = Step(rate, number, updates, dict(zip(names, shared, strict=True)))
-        weight, state = rule_of(update, own_step)(gradient, weight, state)
+        own_step = unpacked(rest[len(state) :], names, updates)
+        weight, state = formula(own_step, gradient, weight, state)
         return [weight, *(state[name] for name in parameter.slots)]
 
     def trace(rows: int) -> Traced:

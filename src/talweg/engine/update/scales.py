@@ -1,7 +1,7 @@
 """The scales of one optimizer's groups, as its steps read them and its files hold them."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from talweg._core.notices import Notices
 from talweg._core.paths import no_match_message
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.groups import DECAY, Group, checked_groups
+from talweg.engine.state.making import Maker
 from talweg.engine.state.waiting import NamedState
+from talweg.engine.update.preparation import Scales
 
 _STATE_NAME = "group_scales"
 _MEMBERS = "group_members"  # a checksum for each group, so that no group gets another's scales
@@ -27,8 +29,10 @@ class GroupScales:
         sets: For each set, the places of its groups.
     """
 
-    def __init__(self, optimizer: Any, given: Any, notices: Notices) -> None:
-        self._optimizer, self._notices = optimizer, notices
+    def __init__(
+        self, name: str, given: Any, notices: Notices, after_write: Callable[[], None]
+    ) -> None:
+        self._name, self._notices, self._after_write = name, notices, after_write
         originals = [] if given is None else checked_groups(given)
         self.members = tuple(group._copy() for group in originals)
         for original, copy in zip(originals, self.members, strict=True):
@@ -41,10 +45,10 @@ class GroupScales:
         self._unchecked: NamedState = {}  # loaded before the build, which tells the members
         self._unloaded = self._values("float64")[:-1]
 
-    def add_variable(self, dtype: str) -> None:
+    def add_variable(self, maker: Maker, dtype: str) -> None:
         if self.members:
             values = self._values(dtype)
-            self.variable = self._optimizer.add_variable(
+            self.variable = maker.add_variable(
                 values.shape,
                 lambda shape, dtype: native.tensor(values, dtype),
                 dtype,
@@ -70,9 +74,11 @@ class GroupScales:
     def write_through(self) -> None:
         if self.variable is not None:
             self.variable.assign(self._values(self.variable.dtype))
-            self._optimizer._steps.constraints.after_load()  # a table may just have been let go
+            self._after_write()
 
-    def sort(self, variables: Sequence[Variable], all_variables: Sequence[Variable]) -> list[int]:
+    def sort(
+        self, variables: Sequence[Variable], all_variables: Sequence[Variable], has_decay: bool
+    ) -> list[int]:
         """Each variable's set. `all_variables` has those of the other parts of a partition too."""
         shapes = zlib.crc32(repr([tuple(v.shape) for v in variables]).encode())
         memberships: list[list[int]] = [[] for _ in variables]
@@ -82,7 +88,7 @@ class GroupScales:
                 chosen = group._selection.among(variables)
                 group._places = [places[id(variable)] for variable in chosen], shapes
                 self._check_matches(group, variables, all_variables)
-            if group._scales[DECAY] not in (0, 1) and not self._optimizer.weight_decay:
+            if group._scales[DECAY] not in (0, 1) and not has_decay:
                 self._notices.warn(f"{group!r} has no decay to scale: set `weight_decay`.")
             for place in group._places[0]:
                 memberships[place].append(number)
@@ -109,8 +115,9 @@ class GroupScales:
             message = no_match_message(f"In {group!r}, {each}", variables)
             self._notices.warn(message + cure * selection.is_frozen())
 
-    def of_sets(self) -> tuple[Tensor, Tensor]:
-        """The scales of the rate and of the decay, as vectors with an entry for each set."""
+    def of_sets(self) -> Scales | None:
+        if not self.members:
+            return None
         factors = self._placed_factors
         if not factors or native.is_tracing():
             factors = [native.placed(native.tensor(f), self.variable) for f in self._factors]
@@ -119,8 +126,7 @@ class GroupScales:
         scales = native.take(values, factors[0], 0)
         for rows in factors[1:]:
             scales = scales * native.take(values, rows, 0)
-        rate, decay = native.unstack(scales, axis=1)
-        return rate, decay
+        return Scales(*native.unstack(scales, axis=1))
 
     def _checksums(self) -> list[int]:
         return [zlib.crc32(repr((group._places or [None])[0]).encode()) for group in self.members]
@@ -147,7 +153,7 @@ class GroupScales:
         if not len(saved) == len(places) == len(self.members):
             self._notices.warn(
                 f"The saved optimizer's {len(saved)} groups had other variables than those of "
-                f"{self._optimizer.name!r}. The saved scales were not loaded."
+                f"{self._name!r}. The saved scales were not loaded."
             )
             saved, places = self._unloaded, list(range(len(self.members)))
         for group, place in zip(self.members, places, strict=True):

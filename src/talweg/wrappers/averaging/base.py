@@ -3,24 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import keras
 
 from talweg._core.interrupts import uninterrupted
 from talweg._core.keras_hooks.watching import own_writes
+from talweg._core.subclasses import overrides
 from talweg._core.variables import working_dtype
 from talweg.backend import Tensor, Variable, native
-from talweg.engine.chain.context import Context, Outcome, Pairs, SharedAverages
-from talweg.engine.facade import released_hooks
-from talweg.engine.gradients import TouchedRows, standardize, values_of
-from talweg.engine.state.storage import NamedState
-from talweg.engine.update.plans import Fusion, checked_jit_compile
-from talweg.engine.update.rows import why_no_kernel
-from talweg.wrappers.averaging.non_trainable import NonTrainableValues
-from talweg.wrappers.averaging.weight_average import Average, catch_up_by_kernel
+from talweg.engine.chain.stage import Stage
+from talweg.engine.facade import compat
+from talweg.engine.gradients import Pairs
+from talweg.engine.options import checked_jit_compile
+from talweg.engine.state.making import add_integer_a_row
+from talweg.engine.state.waiting import NamedState
+from talweg.wrappers.averaging.stage import Averaging, AveragingStage
+from talweg.wrappers.averaging.weight_average import Average
 from talweg.wrappers.base import OptimizerWrapper
-from talweg.wrappers.following import Follower, overwrite, restart_copies
+from talweg.wrappers.following import restart_copies
 from talweg.wrappers.nesting import unwrapped
 
 
@@ -55,7 +57,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     """
 
     starts_at_zero: ClassVar[bool] = False
-    _updates_at_start = 0
+    _stage: AveragingStage
 
     def __init__(
         self,
@@ -67,10 +69,30 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     ) -> None:
         super().__init__(optimizer, name, **clipping)
         self.jit_compile = checked_jit_compile(jit_compile)
-        self._fusion = Fusion()
-        self._averages: list[Average] = []
-        self._non_trainable = NonTrainableValues(self._hides_live_weights)
-        self._follower: Follower | None = None
+        self._non_trainable = self._stage.non_trainable
+
+    def _stage_around(self, inner: Stage) -> Stage:
+        return AveragingStage(self._supplies(), inner)
+
+    def _configure(self) -> None:
+        own_step = partial(compat.step_through, self, self._stage, self.step_and_average)
+        self._stage.settings = Averaging(
+            name=type(self).__name__,
+            share=self.share,
+            update_averages=self.update_averages,
+            is_linear=self._is_linear(),
+            starts_at_zero=self.starts_at_zero,
+            averages_non_trainable=self.averages_non_trainable,
+            jit_compile=self.jit_compile,
+            own_step=own_step if overrides(type(self), "step_and_average") else None,
+        )
+
+    def _is_linear(self) -> bool:
+        return False
+
+    @property
+    def _averages(self) -> list[Average]:
+        return list(self._stage.entries.values())
 
     def _accept_setting(self, name: str, old: Any) -> None:
         if name == "jit_compile":
@@ -91,19 +113,15 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         raise NotImplementedError
 
     def lazily_averaged(self) -> list[Variable]:
-        """The tables whose rows are caught up by `share` rather than given to `average_op`."""
+        """The tables whose rows are settled by `share` rather than given to `average_op`."""
         return []
-
-    def _tables_moved_by_rows(self) -> list[Variable]:
-        return []  # a swap moves every row
 
     def build_state(self, variables: list[Variable]) -> None:
         super().build_state(variables)
-        self._swapped = self.add_counter("swapped")
-        lazy = {id(table) for table in self.lazily_averaged()}
-        self._set_averages([self._add_average(v, id(v) in lazy) for v in variables])
+        self._swapped = self._stage.swapped = self.add_counter("swapped")
+        self._add_averages(variables)
         for table in self.tables():
-            if id(table) not in lazy:
+            if id(table) not in map(id, self.lazily_averaged()):
                 self._notices.slow_path(
                     table,
                     f"{type(self).__name__} averages it densely. `MovingAverage`, "
@@ -111,111 +129,35 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
                     "optimizer beneath them moves untouched rows.",
                 )
 
-    def _set_averages(self, averages: list[Average]) -> None:
-        self._averages = averages
-        self._by_rows = {id(e.weight): e for e in averages if e.row_clocks is not None}
-        self._by_steps = [entry for entry in averages if entry.row_clocks is None]
+    def _add_averages(self, weights: list[Variable]) -> list[Average]:
+        lazy = {id(table) for table in self.lazily_averaged()}
+        self._stage.add(entries := [self._add_average(w, id(w) in lazy) for w in weights])
+        return entries
 
     def _add_average(self, weight: Variable, is_lazy: bool) -> Average:
         entry = Average(weight, self.add_slot(weight, "average"), working_dtype(weight))
         if is_lazy:
-            entry.row_clocks = self._add_integer_a_row(weight, "average_clocks")
+            entry.row_clocks = add_integer_a_row(self, weight, "average_clocks")
             if not native.was_restored([entry.row_clocks]):
-                entry.set_clocks(self._now())
+                entry.set_clocks(self._stage.now())
         if keras.backend.standardize_dtype(weight.dtype) != entry.dtype:
             entry.stash = self.add_variable_from_reference(weight, "stash")
         return entry
 
     def start_state(self) -> None:
         super().start_state()
-        if not native.was_restored([entry.average for entry in self._averages]):
-            self._updates_at_start = int(keras.ops.convert_to_numpy(self._update_count()))
-            if not self.starts_at_zero:
-                for entry in self._averages:
-                    overwrite(entry.average, entry.read_weight())
-        weights = [entry.weight for entry in self._averages]
-        self._follower = Follower(self, weights, list(map(self._copies_of, self._averages)))
-
-    def _copies_of(self, entry: Average) -> list[Variable]:
-        return [v for v in (entry.average, entry.row_clocks, entry.stash) if v is not None]
+        self._stage.start(self._averages)
 
     def _keeps_live_weights(self) -> bool:
         return self.swapped or super()._keeps_live_weights()
 
-    def _hides_live_weights(self) -> bool:
-        return self.swapped
-
-    def _follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
-        """An average keeps its history, of the weights as they were until now."""
-        entry = self._averages[self._position(weight)]
-        has_history = int(keras.ops.convert_to_numpy(self._update_count())) not in (
-            0,
-            self._updates_at_start,
-        )
-        with native.constants_in(entry.dtype):
-            if self.swapped or not (has_history or self.starts_at_zero):
-                self._restart_at(entry, value)
-            else:
-                entry.catch_up(self.share, self._now())
-
-    def _restart(self, weight: Variable) -> None:
-        self._restart_at(self._averages[self._position(weight)], native.read(weight))
-
-    def _restart_at(self, entry: Average, value: Tensor) -> None:
-        for copy in self._copies_of(entry):
-            if copy is entry.row_clocks:
-                entry.set_clocks(self._now())
-            else:
-                overwrite(copy, value)
-
-    def _now(self) -> Tensor:
-        return native.placed(self._update_count(), self._swapped)
-
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        self._swap_out(pairs, _not_frozen(self._averages, context.frozen))
-        if self._by_rows:
-            pairs = self._caught_up(pairs)
-        if released_hooks.overrides(type(self), "step_and_average"):
-            return released_hooks.through(self, context, lambda: self.step_and_average(pairs))
-        return self._step_and_average(pairs, context)
-
     def step_and_average(self, pairs: Pairs) -> None:
-        """A released hook; see `engine.released_hooks`."""
-        self._step_and_average(self._receive(pairs), released_hooks.waiting_context(self))
-
-    def _step_and_average(self, pairs: Pairs, context: Context) -> Outcome:
-        before = self._update_count()
-        outcome = self._pass_on(pairs, context, self._shared_averages(before))
-        entries = _not_frozen(self._by_steps, context.frozen)
-        left = [entry for entry in entries if id(entry.average) not in outcome.written]
-        self.update_averages(left, before)
-        return outcome
-
-    def _shared_averages(self, before: Tensor) -> SharedAverages | None:
-        """Those that the rule beneath may update in its own pass."""
-        return None
-
-    def _caught_up(self, pairs: Pairs) -> Pairs:
-        """Catch up the rows about to change. That step is folded in at their next catch-up."""
-        now, pairs, by_kernel = self._now(), list(pairs), []
-        for place, (gradient, weight) in enumerate(pairs):
-            if (entry := self._by_rows.get(id(weight))) is None:
-                continue
-            gradient = standardize(gradient, weight, is_table=True)
-            if not isinstance(gradient, TouchedRows):
-                entry.catch_up(self.share, now)
-            elif why_no_kernel(weight, self.jit_compile):
-                ids = entry.catch_up_rows(gradient.indices, self.share, now)
-                gradient = gradient._replace(indices=ids)
-            else:
-                by_kernel.append((entry, gradient.indices))
-            pairs[place] = gradient, weight
-        catch_up_by_kernel(by_kernel, self.share, now)
-        return pairs
+        """A hook of release 0.1; see `engine.facade.compat`."""
+        self._stage.step_and_average(self._stage.receive(pairs), self._context())
 
     def update_averages(self, entries: list[Average], before: Tensor) -> None:
         """Follow a call of the inner optimizer, which had made `before` real updates."""
-        now = self._now()
+        now = self._stage.now()
 
         def update() -> None:
             for entry in entries:
@@ -223,20 +165,14 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
                 new = self.average_op(entry.read_weight(), native.read(entry.average), step)
                 native.write(entry.average, native.copy(new))  # it may be the weight itself
 
-        native.run_if(self._update_count() != before, update, [entry.average for entry in entries])
+        native.run_if(
+            self._stage.update_count() != before, update, [entry.average for entry in entries]
+        )
 
     @property
     def swapped(self) -> bool:
         """Whether the model holds the averages."""
-        if not self.built:
-            return False
-        (swapped,) = native.known_values([native.read(self._swapped)])
-        if swapped is None:
-            raise RuntimeError(
-                f"The averages of {type(self).__name__} cannot be read or swapped within a "
-                "compiled function. Do that before or after you call the function."
-            )
-        return bool(swapped)
+        return self._stage.hides_live_weights()
 
     def _require_built(self) -> None:
         if not self.built:
@@ -248,11 +184,11 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def averages(self) -> list[Tensor]:
         """One tensor for each variable that the optimizer was built with, in order."""
         self._require_built()
-        self._restart_frozen()
+        self._stage.restart_frozen()
         if self.swapped:
             return [entry.swapped_value() for entry in self._averages]
         with native.constants_in(self._widest_dtype):
-            return [entry.value(self.share, self._now()) for entry in self._averages]
+            return [entry.value(self.share, self._stage.now()) for entry in self._averages]
 
     def get_slot(self, variable: Variable, name: str) -> Variable:
         """Return the variable that holds a weight's average, or another piece of its state.
@@ -285,20 +221,10 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def has_shadow_copy(self) -> bool:
         return bool(self.built)
 
-    def _catch_up(self, frozen: frozenset[int] = frozenset()) -> None:
-        super()._catch_up(frozen)
-        with own_writes():
-            for entry in _not_frozen(self._averages, frozen):
-                with native.constants_in(entry.dtype):
-                    entry.catch_up(self.share, self._now())
-
-    def _restart_frozen(self) -> None:
-        if self._follower:
-            self._follower.restart_frozen()
-
     def _bring_up_to_date(self) -> None:
-        self._restart_frozen()
-        released_hooks.own_stage(self)._catch_up()
+        self._stage.restart_frozen()
+        with own_writes():
+            self._stage.outside.settle()
 
     def assign_average_vars(self, variables: Iterable[Variable]) -> None:
         """Overwrite variables with their averages, for good.
@@ -336,7 +262,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         """While swapped, make the average the weight that training goes on from."""
         with own_writes():
             entry.forget_live_weight()
-        restart_copies(entry.weight, but_for=self)
+        restart_copies(entry.weight, but_for=self._stage)
 
     def _swap_out_to_train(self) -> None:
         """A weight that was frozen while it held its average stays as it is, as in a step."""
@@ -345,14 +271,6 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
                 if not entry.weight.trainable:
                     self._keep_average(entry)
             self.swap_weights()
-
-    def _swap_out(self, pairs: Pairs, entries: list[Average]) -> None:
-        """Within a step, whose gradients have read the weights."""
-        swapped, readers = native.read_counter(self._swapped), []
-        if native.is_tracing():
-            readers = [values_of(gradient) for gradient, _ in pairs]
-        native.exchange_if(swapped > 0, map(Average.swapped_pair, entries), readers)
-        native.write_counter(self._swapped, native.zeros_like(swapped))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -404,7 +322,3 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def load_named_state(self, state: NamedState) -> None:
         super().load_named_state(state)
         self._non_trainable.load_named_state(self._state_prefix(), state)
-
-
-def _not_frozen(entries: list[Average], frozen: frozenset[int]) -> list[Average]:
-    return [entry for entry in entries if id(entry.weight) not in frozen] if frozen else entries

@@ -54,23 +54,19 @@ class LatestAverage(AveragedOptimizerWrapper):
     def build_state(self, variables: list[Variable]) -> None:
         super().build_state(variables)
         self._taken = self.add_counter("snapshots_taken")
-        self._snapshots = [
-            [self.add_slot(variable, f"snapshot_{place}") for place in range(self.window)]
-            for variable in variables
-        ]
+        names = [f"snapshot_{place}" for place in range(self.window)]
+        for entry in self._averages:
+            entry.snapshots = [self.add_slot(entry.weight, name) for name in names]
 
     def average_op(self, weight: Tensor, average: Tensor, step: Tensor) -> Tensor:
         return native.where(native.read(self._taken) > 0, average, weight)
 
     def update_averages(self, entries: list[Average], before: Tensor) -> None:
         super().update_averages(entries, before)
-        now = self._update_count()
+        now = self._stage.update_count()
         is_due = (now != before) & (now % self.period == 0)
-        state = [self._taken, *(copy for entry in entries for copy in self._copies_of(entry))]
+        state = [self._taken, *(copy for entry in entries for copy in entry.copies())]
         native.run_if(is_due, lambda: self._take_snapshot(entries), state)
-
-    def _copies_of(self, entry: Average) -> list[Variable]:
-        return [*super()._copies_of(entry), *self._snapshots[self._position(entry.weight)]]
 
     def _accept_setting(self, name: str, old: Any) -> None:
         super()._accept_setting(name, old)
@@ -83,10 +79,10 @@ class LatestAverage(AveragedOptimizerWrapper):
         taken = native.read(self._taken) + 1
         newest = (taken - 1) % self.window
         for entry in entries:
-            weight, snapshots = entry.read_weight(), self._snapshots[self._position(entry.weight)]
+            weight = entry.read_weight()
             # Summing differences keeps the mean of equal snapshots exact.
             differences = native.zeros_like(weight)
-            for place, snapshot in enumerate(snapshots):
+            for place, snapshot in enumerate(entry.snapshots):
                 value = native.where(newest == place, weight, native.read(snapshot))
                 native.write(snapshot, value)
                 differences = differences + native.where(taken > place, value - weight, 0.0)

@@ -9,7 +9,6 @@ import numpy as np
 from talweg._core import checks
 from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine.chain.context import Context, Outcome, Pairs
 from talweg.wrappers.averaging.closed_form import ClosedFormAverage
 
 _NEVER = 2**30  # a step that no run reaches, and that int32 can still add to
@@ -188,14 +187,6 @@ class ExponentialMovingAverage(ClosedFormAverage):
             since - start, until - start, dtype, self.average_decay, self.dynamic_decay
         )
 
-    def _step(self, pairs: Pairs, context: Context) -> Outcome:
-        if not self.trainable_weights_only and self._non_trainable.weights is None:
-            self._notices.warn(
-                "With trainable_weights_only=False, pass `talweg.callbacks.UseAverages()` to "
-                "`fit`: without it, the non-trainable weights are not averaged."
-            )
-        return super()._step(pairs, context)
-
     @property
     def averages_non_trainable(self) -> bool:
         return not self.trainable_weights_only
@@ -203,7 +194,7 @@ class ExponentialMovingAverage(ClosedFormAverage):
     def update_non_trainable(self) -> None:
         if self.trainable_weights_only:
             return
-        kept, now = self._non_trainable, self._now()
+        kept, now = self._non_trainable, self._stage.now()
         since = native.zeros_like(now) + kept.updates
         share = float(self.share(since, now, "float32"))
         weights = kept.current()

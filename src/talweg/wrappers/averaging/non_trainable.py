@@ -12,7 +12,7 @@ import numpy as np
 
 from talweg._core.keras_hooks.watching import Watcher, own_writes, watch
 from talweg.backend import Tensor, Variable
-from talweg.engine.state.storage import NamedState
+from talweg.engine.state.waiting import NamedState
 
 
 class NonTrainableValues(Watcher):

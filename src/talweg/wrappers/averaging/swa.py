@@ -66,7 +66,9 @@ class SWA(ClosedFormAverage):
             # The snapshots taken so far keep their weight in the mean.
             start = old if name == "start_averaging" else self.start_averaging
             period = old if name == "average_period" else self.average_period
-            shift = self._snapshots_due(self._now()) - _snapshots_due(self._now(), start, period)
+            shift = self._snapshots_due(self._stage.now()) - _snapshots_due(
+                self._stage.now(), start, period
+            )
             native.write(self._missed, native.read(self._missed) + shift)
 
     def build_state(self, variables: list[Variable]) -> None:
@@ -74,7 +76,7 @@ class SWA(ClosedFormAverage):
         # Around an optimizer that has already trained, these were due but never taken.
         self._missed = self.add_counter("missed_snapshots")
         if not native.was_restored([self._missed]):
-            native.write(self._missed, self._snapshots_due(self._now()))
+            native.write(self._missed, self._snapshots_due(self._stage.now()))
 
     def _snapshots_due(self, updates: Tensor) -> Tensor:
         return _snapshots_due(updates, self.start_averaging, self.average_period)

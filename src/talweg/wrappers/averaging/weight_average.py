@@ -1,7 +1,7 @@
 """One weight with its average."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeAlias
 
@@ -22,6 +22,7 @@ class Average:
     Attributes:
         row_clocks: For a table averaged lazily, the update that each row's average is as of.
         stash: Stands in for the average in a swap with a half-precision weight, which rounds.
+        snapshots: Earlier values of the weight, if this kind of average keeps any.
     """
 
     weight: Variable
@@ -29,6 +30,19 @@ class Average:
     dtype: str
     row_clocks: Variable | None = None
     stash: Variable | None = None
+    snapshots: list[Variable] = field(default_factory=list)
+
+    def copies(self) -> list[Variable]:
+        """All the state that belongs to the weight."""
+        own = [v for v in (self.average, self.row_clocks, self.stash) if v is not None]
+        return own + self.snapshots
+
+    def restart_at(self, value: Tensor, now: Tensor) -> None:
+        for copy in self.copies():
+            if copy is self.row_clocks:
+                self.set_clocks(now)
+            else:
+                native.write(copy, native.copy(value))
 
     def read_weight(self) -> Tensor:
         return native.tensor(native.read(self.weight), self.dtype)
@@ -44,7 +58,7 @@ class Average:
     def swapped_value(self) -> Tensor:
         return native.copy(native.read(self.weight if self.stash is None else self.average))
 
-    def catch_up(self, share: Share, now: Tensor) -> None:
+    def settle(self, share: Share, now: Tensor) -> None:
         if self.row_clocks is not None:
             native.write(self.average, self.value(share, now))
             self.set_clocks(now)
@@ -53,7 +67,7 @@ class Average:
         zeros = native.zeros_like(native.read(self.row_clocks))
         native.write(self.row_clocks, zeros + native.cast_like(now, zeros))
 
-    def catch_up_rows(self, ids: Tensor, share: Share, now: Tensor) -> Tensor:
+    def settle_rows(self, ids: Tensor, share: Share, now: Tensor) -> Tensor:
         """Fold in the rows' weights since their last change; return the ids to change them by."""
         since = _not_after(native.read_rows(self.row_clocks, ids), now)
         shares = along_rows(share(since, now, self.dtype), len(self.weight.shape))
@@ -77,8 +91,8 @@ class Average:
         native.write(live, native.copy(native.read(weight)))
 
 
-def catch_up_by_kernel(tables: list[tuple[Average, Tensor]], share: Share, now: Tensor) -> None:
-    """`Average.catch_up_rows` for several averages, each with its ids."""
+def settle_by_kernel(tables: list[tuple[Average, Tensor]], share: Share, now: Tensor) -> None:
+    """`Average.settle_rows` for several averages, each with its ids."""
     gradients = []
     for entry, ids in tables:
         since = _not_after(native.read_rows(entry.row_clocks, ids), now)
@@ -89,12 +103,12 @@ def catch_up_by_kernel(tables: list[tuple[Average, Tensor]], share: Share, now: 
         )
     if tables:
         columns = [[entry.weight, entry.average] for entry, _ in tables]
-        job = RowJob(_blend().program, constants_of([_blend()] * len(tables)), columns)
+        job = RowJob(blend_kernel().program, constants_of([blend_kernel()] * len(tables)), columns)
         kernels.update(job, gradients, [native.tensor(now, "float32")], are_merged=True)
 
 
 @cache
-def _blend() -> Traced:
+def blend_kernel() -> Traced:
     """`native.blend`, with each row's share in the place of a gradient. Any shapes would do."""
     recorder = Recorder(rows=3, width=2)
     share, weight, average = recorder.gradient((3, 1)), *map(recorder.column, [(3, 2)] * 2)

@@ -1,0 +1,60 @@
+"""Summing the gradients of repeated ids: by a kernel where one can run, else by the framework."""
+
+import math
+from typing import Any
+
+import keras
+
+from talweg.backend import Tensor, Variable, kernels, native
+from talweg.engine.gradients import (
+    CheckedRows,
+    Gradient,
+    Pairs,
+    TouchedRows,
+    as_dense,
+    rows_or_dense,
+)
+from talweg.kernels import library
+from talweg.kernels.buffers import MOST_ROWS
+
+
+def why_no_kernel(table: Variable, jit_compile: bool | str) -> str | None:
+    """Whatever the rule is."""
+    if jit_compile is False:
+        return "the optimizer has `jit_compile=False`"
+    dtype, shape = keras.backend.standardize_dtype(table.dtype), table.shape
+    if dtype != "float32":
+        return f"kernels are for float32, and it is {dtype}"
+    if not (0 < shape[0] <= MOST_ROWS and math.prod(shape)):
+        return f"kernels are not for its shape, {tuple(shape)}"
+    return library.why_unavailable() or kernels.why_not(table)
+
+
+def merged_rows(ids: Tensor, values: Tensor, row_count: int) -> TouchedRows:
+    return TouchedRows(*native.merge_rows(ids, values, row_count))
+
+
+def merged(pairs: Pairs, jit_compile: bool | str) -> Pairs:
+    """With `TouchedRows` in the place of all `CheckedRows`; a kernel merges all tables at once."""
+    pairs, by_kernel = list(pairs), []
+    for place, (rows, table) in enumerate(pairs):
+        if type(rows) is not CheckedRows:
+            continue
+        if why_no_kernel(table, jit_compile):
+            pairs[place] = merged_rows(*rows, table.shape[0]), table
+        else:
+            by_kernel.append(place)
+    if by_kernel:
+        gradients, tables = zip(*(pairs[place] for place in by_kernel), strict=True)
+        results = kernels.merge(gradients, [table.shape[0] for table in tables])
+        for place, rows, table in zip(by_kernel, results, tables, strict=True):
+            pairs[place] = TouchedRows(*rows), table
+    return pairs
+
+
+def standardize(gradient: Any, variable: Variable, is_table: bool) -> Gradient:
+    """Of a `checked` gradient: a table's as `TouchedRows` where possible, all else dense."""
+    gradient = rows_or_dense(gradient, variable, is_table)
+    if type(gradient) is CheckedRows:
+        gradient = merged_rows(*gradient, variable.shape[0])
+    return gradient if is_table else as_dense(gradient, variable)
