@@ -19,6 +19,9 @@ from talweg.backend.torch import devices
 from talweg.backend.torch.replicas import may_be_sparse
 from talweg.backend.torch.stock_lookups import divert_lookups
 
+_sparse_backward = torch.ops.aten.embedding_sparse_backward.default
+_NO_PADDING = -1
+
 
 class _PendingLookup:
     """Kept alive by the autograd graph that it is part of."""
@@ -42,15 +45,11 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        ids = context.saved_tensors[0].reshape(-1)
-        rows = upstream.reshape(len(ids), context.shape[1])
+        (ids,), (row_count, width) = context.saved_tensors, context.shape
         if context.pending.sparse:
-            gradient = torch.sparse_coo_tensor(
-                ids[None], rows, context.shape, check_invariants=False
-            )
-        else:
-            gradient = rows.new_zeros(context.shape).index_add_(0, ids, rows)
-        return gradient, None, None
+            return _sparse_backward(upstream, ids, row_count, _NO_PADDING, False), None, None
+        rows = upstream.reshape(ids.numel(), width)
+        return rows.new_zeros(context.shape).index_add_(0, ids.reshape(-1), rows), None, None
 
 
 def lookup(table: Variable, ids: Tensor) -> Tensor:

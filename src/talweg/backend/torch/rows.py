@@ -35,6 +35,13 @@ def sparse_parts(gradient: Any) -> IdsAndValues | None:
     return gradient._indices()[0], gradient._values()
 
 
+def sparse_gradient(ids: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Unchecked. For `sparse_coo_tensor(check_invariants=False)`, torch 2.11 warns about that."""
+    return torch.ops.aten._sparse_coo_tensor_unsafe.default(
+        ids.reshape(1, -1).long(), values, shape, dtype=values.dtype, device=values.device
+    )
+
+
 def scaled(gradient: Any, factor: Tensor) -> Any:
     return gradient * factor
 

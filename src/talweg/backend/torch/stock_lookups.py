@@ -12,6 +12,7 @@ import torch
 
 from talweg.backend.protocol import CAST_WHOLE, OTHER_USE, Tensor
 from talweg.backend.torch import replicas
+from talweg.backend.torch.rows import sparse_gradient
 
 _NO_PADDING = (-1, 2**64 - 1)
 _OTHER_USES = {
@@ -87,10 +88,7 @@ def _take_rows(accumulator: Any, ids: Tensor, reasons: dict[int, str], upstream:
         reasons[id(table)] = _NOT_BY_BACKWARD
         return None
     rows = upstream[0].reshape(ids.numel(), *table.shape[1:])
-    gradient = torch.sparse_coo_tensor(
-        ids.reshape(1, -1), rows, table.shape, check_invariants=False
-    )
-    gradient = replicas.shared(table, gradient)
+    gradient = replicas.shared(table, sparse_gradient(ids, rows, table.shape))
     # The upstream rows may be another tensor's gradient too, and users change a `grad` in place.
     table.grad = gradient.clone() if table.grad is None else table.grad + gradient
     return (None,)
