@@ -1,3 +1,4 @@
+# ruff: noqa: E402 (the settings come before the frameworks)
 import gc
 import os
 from contextlib import contextmanager
@@ -8,6 +9,10 @@ os.environ.setdefault("MPLBACKEND", "agg")
 # On a GPU, XLA would sum repeated ids in any order, and tests compare whole runs bit for bit.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Else torch's compiler tries out each instruction set of the CPU, each in a process of its own.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Imports make many objects, and no garbage. The collector starts again once tests are collected.
+gc.disable()
 
 import talweg  # isort: skip  (first, so that it can choose an installed back end)
 import keras
@@ -57,6 +62,7 @@ def pytest_collection_modifyitems(config, items):
     # Else the collector would walk all that the frameworks have imported, over and over.
     gc.freeze()
     gc.set_threshold(50_000)
+    gc.enable()
 
 
 @pytest.fixture

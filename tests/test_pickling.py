@@ -16,6 +16,7 @@ import pytest
 import talweg
 from support.arrays import assert_close, snapshot, tensor, variable
 from support.models import fit, small_model
+from support.processes import lean_environment
 from talweg.optimizers.legacy import LegacyRMSprop
 
 extend = talweg.addons.optimizers.extend_with_decoupled_weight_decay
@@ -190,7 +191,7 @@ def test_classes_made_at_run_time_load_in_a_new_process():
         [sys.executable, "-c", PROGRAM],
         input=b"".join(map(pickle.dumps, things)),
         capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=lean_environment(),
     )
     expected = [*(base.__module__ for base in BASES), "0.25", "NadamWithDecoupledWeightDecay"]
     assert result.stdout.decode().split() == expected, result.stderr.decode()

@@ -13,7 +13,7 @@ import pytest
 from support.arrays import assert_identical
 from support.catalogue import NESTED, in_full, wrap
 from support.models import fit, small_model
-from support.processes import finish, start_python
+from support.processes import finish, lean_environment, start_python
 from talweg.checkpoints import ModelSaver
 from talweg.cli import main
 from talweg.optimizers import LazyAdam
@@ -114,7 +114,7 @@ def test_the_first_release_deletes_nothing_in_a_folder_of_deltas(tmp_path):
 @pytest.mark.full
 def test_real_kills_lose_no_delta():
     command = [sys.executable, ROOT / "benchmarks" / "kills.py", "--kills", "3", "--incremental"]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, env=lean_environment(), capture_output=True, text=True)
     assert result.stdout.endswith(" 0 losses\n"), result.stderr
 
 

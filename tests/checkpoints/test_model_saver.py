@@ -12,7 +12,7 @@ import pytest
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, tensor
 from support.catalogue import NESTED, in_full, wrap
 from support.models import batch_norm_model, fit, small_model
-from support.processes import run_python
+from support.processes import lean_environment, run_python
 from talweg import TalwegWarning
 from talweg.checkpoints import Candidate, CheckpointError, ModelSaver
 from talweg.optimizers import LazyAdam
@@ -207,6 +207,9 @@ def test_the_mean_and_the_greedy_soup(tmp_path):
 def test_real_kills_lose_nothing():
     script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
     result = subprocess.run(
-        [sys.executable, script, "--kills", "3"], capture_output=True, text=True
+        [sys.executable, script, "--kills", "3"],
+        env=lean_environment(),
+        capture_output=True,
+        text=True,
     )
     assert re.fullmatch(r"3 kills, \d+ confirmed saves, 0 losses\n", result.stdout), result.stderr

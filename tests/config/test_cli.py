@@ -1,12 +1,12 @@
 """`talweg explain`, `convert` and `schema`."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
+from support.processes import lean_environment
 from talweg.cli import main
 from talweg.config import json_schema, load
 
@@ -69,7 +69,9 @@ def test_a_mistake_is_one_message_and_status_2(command, line):
 @pytest.mark.usefixtures("command")
 @pytest.mark.full
 def test_it_needs_no_setting_and_its_help_imports_no_keras():
-    environment = {k: v for k, v in os.environ.items() if k not in ("KERAS_BACKEND", "XLA_FLAGS")}
+    environment = lean_environment(absent=set())
+    for name in ("KERAS_BACKEND", "XLA_FLAGS"):
+        environment.pop(name, None)
 
     def run(*arguments):
         line = [sys.executable, "-X", "importtime", "-m", "talweg", *arguments]

@@ -6,15 +6,37 @@ import sys
 import textwrap
 from pathlib import Path
 
+from support.arrays import BACKEND
+
+SUPPORT = Path(__file__).parent
+FRAMEWORKS = {"jax", "tensorflow", "torch"}
+OPTIONAL_FOR_KERAS = {"matplotlib", "pandas", "scipy.signal", "sklearn"}
+
+
+def lean_environment(absent=None, **variables):
+    """For a Python that starts quickly, as it finds none of the libraries that it has no use for.
+
+    It can import `support`, and runs on the current back end unless told otherwise. `absent` are
+    the frameworks that it lacks: by default, those of the other back ends.
+    """
+    if absent is None:
+        backend = variables.get("KERAS_BACKEND", BACKEND)
+        # Keras's NumPy back end borrows from JAX.
+        absent = FRAMEWORKS - {backend if backend in FRAMEWORKS else "jax"}
+    paths = filter(None, [SUPPORT / "lean", SUPPORT.parent, os.environ.get("PYTHONPATH")])
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "HIDDEN_MODULES": " ".join(OPTIONAL_FOR_KERAS | absent),
+        **variables,
+    }
+
 
 def start_python(program, folder, **variables):
-    """The program can import `support`, and runs on the current back end unless told otherwise."""
-    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(program)],
         cwd=folder,
-        env=environment,
+        env=lean_environment(**variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
