@@ -88,13 +88,13 @@ class _KernelRunner:
         self._sets = np.array(job.sets, "int64")
         with np.errstate(over="ignore"):
             self._constants = np.array(constants, "float32")
-        self._layout: list[list[Any]] = []
+        self._seen_layout: list[list[Any]] = []
         self._written: Written | None = None
 
     def __call__(self, inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
         inputs = inputs or self._sources
-        if (layout := layout_of(self._columns, self._weights)) != self._layout:
-            self._layout, self._written = layout, _written(self._job, self._columns)
+        if (layout := layout_of(self._columns, self._weights)) != self._seen_layout:
+            self._seen_layout, self._written = layout, _written(self._job, self._columns)
         if (written := self._written) is None:
             return self._run_plainly(inputs, scalars)
         gradients = addresses_of(inputs, self._lengths)
