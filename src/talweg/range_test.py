@@ -226,7 +226,7 @@ def _put_back(model: Any, optimizers: list[Any]) -> Iterator[None]:
         for name in names:
             if name in attributes:
                 setattr(model, name, attributes[name])
-            elif name in vars(model):
+            elif hasattr(model, name):
                 delattr(model, name)
         for variable in model.metrics_variables:  # some were built by the test
             variable.assign(np.zeros(variable.shape))

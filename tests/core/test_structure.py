@@ -9,7 +9,7 @@ import pytest
 
 import talweg
 from support.arrays import tensor, variable
-from support.catalogue import NESTED, wrap
+from support.catalogue import wrap
 from talweg.engine.chain.stage import Stage
 from talweg.optimizers import LazyAdam, Partition
 
@@ -23,7 +23,8 @@ HOOKS = {
     "a patch of a live object": r"(vars\((model|layer|scope|store)\)|scope\.\w+ =)",
     "a dynamic import": r"import_module",
 }
-ELSEWHERE = {"vars(layer).get(", "vars(layer).items()"}  # these only read
+# Two that only read, and one that fills a scope which it has just made.
+ELSEWHERE = {"vars(layer).get(", "vars(layer).items()", "scope.state_mapping = outer."}
 
 
 @pytest.mark.parametrize("hook", HOOKS)
@@ -53,8 +54,8 @@ def test_no_optimizer_or_stage_is_untyped_in_the_engine():
 
 
 def test_an_optimizer_holds_its_stage_and_no_stage_holds_an_optimizer():
-    parts = Partition({"bias": talweg.optimizers.EpochAdam()}, LazyAdam())
-    optimizer = talweg.optimizers.Monitored(wrap(NESTED.replace("EpochClock", "SWA"), parts))
+    parts = Partition({"bias": talweg.optimizers.SGD()}, LazyAdam())
+    optimizer = wrap("LossScaleOptimizer-Monitored-SkipNonFinite-Lookahead-MovingAverage", parts)
     optimizer.apply([tensor([[1.0]]), tensor([1.0])], [variable([[1.0]]), variable([1.0], "bias")])
     stages = list(optimizer._stage.walk())
     assert len(stages) > 6

@@ -1,7 +1,8 @@
 """What a back end offers for running row kernels; see `talweg.kernels`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,7 +16,8 @@ READS_UPDATES = "reads `step.updates`, which only `prepare` may do for a kernel"
 READS_OTHER_TENSOR = "reads a tensor or variable that is not among its arguments"
 
 
-class RowJob(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class RowJob:
     """One program, to be run in place on several tables.
 
     Attributes:
@@ -31,8 +33,8 @@ class RowJob(NamedTuple):
 class RowKernels(Protocol):
     """Implemented by each back end's module `kernels`."""
 
-    def why_not(self, table: Variable) -> str | None:
-        """Why no kernel can reach this table's memory in the current scope."""
+    def why_not(self, tables: Sequence[Variable]) -> list[str | None]:
+        """For each table, why no kernel can reach its memory in the current scope."""
 
     def why_not_compiled(self, program: Program) -> str | None:
         """Load the kernel that `update` would use, or say why that fails. Either is remembered."""

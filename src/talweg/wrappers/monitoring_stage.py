@@ -106,7 +106,7 @@ class MonitoringStage(Stage):
         jit_compile = all(
             s.settings.jit_compile for s in self.walk() if isinstance(s, RuleStage | AveragingStage)
         )
-        if self._accumulated or any(why_no_kernel(t, jit_compile) for t in self.tables()):
+        if self._accumulated or any(why_no_kernel(self.tables(), jit_compile)):
             return merged(pairs, jit_compile), {}
         return pairs, unmerged
 

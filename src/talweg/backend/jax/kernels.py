@@ -23,7 +23,11 @@ from talweg.kernels.program import MEASURE, MERGE, Program, Purpose
 translate = translation.translate
 
 
-def why_not(table: Variable) -> str | None:
+def why_not(tables: Sequence[Variable]) -> list[str | None]:
+    return [_why_not_any()] * len(tables)
+
+
+def _why_not_any() -> str | None:
     if jax.default_backend() != "cpu":
         return row_kernels.NOT_ON_CPU
     if jax.device_count() > 1:

@@ -20,7 +20,11 @@ translate = translation.translate
 why_not_compiled = library.why_not_compiled
 
 
-def why_not(table: Variable) -> str | None:
+def why_not(tables: Sequence[Variable]) -> list[str | None]:
+    return list(map(_why_not, tables))
+
+
+def _why_not(table: Variable) -> str | None:
     resource = resource_of(table)
     if tf.distribute.has_strategy() or isinstance(resource, tf.distribute.DistributedValues):
         return row_kernels.SHARDED

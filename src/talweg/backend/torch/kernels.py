@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from talweg.backend import row_kernels
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 from talweg.backend.torch import devices, openmp, translation
+from talweg.backend.torch.addresses import layout_of
 from talweg.kernels import library
 from talweg.kernels.buffers import DTYPE_CODES, Buffer, buffer_of
 from talweg.kernels.library import kernel_for, thread_count
@@ -22,10 +25,13 @@ _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def why_not(table: Variable) -> str | None:
+def why_not(tables: Sequence[Variable]) -> list[str | None]:
     if current_stateless_scope() is not None:
-        return "a stateless step may not write in place"
-    tensor = table.value
+        return ["a stateless step may not write in place"] * len(tables)
+    return [_why_not(table.value) for table in tables]
+
+
+def _why_not(tensor: Tensor) -> str | None:
     if type(tensor) not in _PLAIN:
         return row_kernels.SHARDED
     if not devices.is_on_host(tensor):
@@ -56,26 +62,45 @@ def _flattened(gradients: Sequence[IdsAndValues]) -> list[Tensor]:
     return tensors
 
 
+class _Columns:
+    """The tensors that a job writes. They are described anew only if one has been moved."""
+
+    def __init__(self, job: row_kernels.RowJob) -> None:
+        self.tensors = [variable.value for own in job.columns for variable in own]
+        self.row_counts = [own[0].shape[0] for own in job.columns]
+        self._seen_layout: list[list[Any]] = []
+
+    def look(self) -> None:
+        if (layout := layout_of(self.tensors, self.tensors)) != self._seen_layout:
+            self.buffers = list(map(_buffer, self.tensors))
+            self.storages = {tensor.untyped_storage().data_ptr() for tensor in self.tensors}
+            self._seen_layout = layout
+
+
+_columns_of: WeakKeyDictionary[row_kernels.RowJob, _Columns] = WeakKeyDictionary()
+
+
 def update(
     job: row_kernels.RowJob,
     gradients: Sequence[IdsAndValues],
     numbers: Sequence[Tensor],
     are_merged: bool,
 ) -> None:
-    columns = [variable.value for own in job.columns for variable in own]
-    outputs = list(map(_buffer, columns))
-    written = {tensor.untyped_storage().data_ptr() for tensor in columns}
+    columns = _columns_of.get(job) or _columns_of.setdefault(job, _Columns(job))
+    columns.look()
     given = [
-        tensor.clone() if tensor.untyped_storage().data_ptr() in written else tensor
+        tensor.clone() if tensor.untyped_storage().data_ptr() in columns.storages else tensor
         for tensor in _flattened(gradients)
     ]
     # Two tables in one piece of memory are safe from each other only in turn.
-    threads = thread_count(torch.get_num_threads()) if len(written) == len(columns) else 1
-    settings = row_kernels.settings_for(threads, are_merged, [c[0].shape[0] for c in job.columns])
+    lie_apart = len(columns.storages) == len(columns.tensors)
+    threads = thread_count(torch.get_num_threads()) if lie_apart else 1
+    settings = row_kernels.settings_for(threads, are_merged, columns.row_counts)
     scalars = torch.stack(list(numbers))
     shared = [buffer_of(settings), _buffer(scalars), buffer_of(job.constants)]
-    kernel_for(job.program).run([*shared, *map(_buffer, given), *outputs], openmp.team_of(threads))
-    torch.autograd.graph.increment_version(columns)  # so that autograd knows of the write
+    buffers = [*shared, *map(_buffer, given), *columns.buffers]
+    kernel_for(job.program).run(buffers, openmp.team_of(threads))
+    torch.autograd.graph.increment_version(columns.tensors)  # so that autograd knows of the write
 
 
 def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:

@@ -1,6 +1,8 @@
 """Summing the gradients of repeated ids: by a kernel where one can run, else by the framework."""
 
 import math
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import keras
@@ -18,16 +20,24 @@ from talweg.kernels import library
 from talweg.kernels.buffers import MOST_ROWS
 
 
-def why_no_kernel(table: Variable, jit_compile: bool | str) -> str | None:
-    """Whatever the rule is."""
-    if jit_compile is False:
-        return "the optimizer has `jit_compile=False`"
-    dtype, shape = keras.backend.standardize_dtype(table.dtype), table.shape
-    if dtype != "float32":
-        return f"kernels are for float32, and it is {dtype}"
-    if not (0 < shape[0] <= MOST_ROWS and math.prod(shape)):
-        return f"kernels are not for its shape, {tuple(shape)}"
-    return library.why_unavailable() or kernels.why_not(table)
+def why_no_kernel(tables: Sequence[Variable], jit_compile: bool | str) -> list[str | None]:
+    """For each table, whatever the rule is."""
+    if jit_compile is False or not tables:
+        return ["the optimizer has `jit_compile=False`"] * len(tables)
+    unavailable = library.why_unavailable()
+    here = [unavailable] * len(tables) if unavailable else kernels.why_not(tables)
+    return [
+        _why_not_its_form(table.dtype, tuple(table.shape)) or reason
+        for table, reason in zip(tables, here, strict=True)
+    ]
+
+
+@cache
+def _why_not_its_form(dtype: Any, shape: tuple[int, ...]) -> str | None:
+    if (name := keras.backend.standardize_dtype(dtype)) != "float32":
+        return f"kernels are for float32, and it is {name}"
+    fits = 0 < shape[0] <= MOST_ROWS and math.prod(shape)
+    return None if fits else f"kernels are not for its shape, {shape}"
 
 
 def merged_rows(ids: Tensor, values: Tensor, row_count: int) -> TouchedRows:
@@ -37,10 +47,11 @@ def merged_rows(ids: Tensor, values: Tensor, row_count: int) -> TouchedRows:
 def merged(pairs: Pairs, jit_compile: bool | str) -> Pairs:
     """With `TouchedRows` in the place of all `CheckedRows`; a kernel merges all tables at once."""
     pairs, by_kernel = list(pairs), []
-    for place, (rows, table) in enumerate(pairs):
-        if type(rows) is not CheckedRows:
-            continue
-        if why_no_kernel(table, jit_compile):
+    places = [place for place, (rows, _) in enumerate(pairs) if type(rows) is CheckedRows]
+    obstacles = why_no_kernel([pairs[place][1] for place in places], jit_compile)
+    for place, obstacle in zip(places, obstacles, strict=True):
+        if obstacle:
+            rows, table = pairs[place]
             pairs[place] = merged_rows(*rows, table.shape[0]), table
         else:
             by_kernel.append(place)

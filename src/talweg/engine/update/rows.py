@@ -79,7 +79,7 @@ def plan_for(
         return plans.of_kind(kind, lambda: loaded(update))
 
     # These may differ from step to step, as a table may be moved.
-    obstacles = [why_no_kernel(u.parameter.variable, settings.jit_compile) for u in updates]
+    obstacles = why_no_kernel([u.parameter.variable for u in updates], settings.jit_compile)
     forms = [(type(update.gradient), frozen(update.constraint)) for update in updates]
     return plans.of_members(
         [update.parameter for update in updates],

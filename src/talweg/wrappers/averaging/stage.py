@@ -115,13 +115,14 @@ class AveragingStage(Stage):
     def _with_rows_settled(self, pairs: Pairs) -> Pairs:
         """Settle the rows about to change. That step is folded in when they are next settled."""
         now, share, pairs, by_kernel = self.now(), self.settings.share, list(pairs), []
+        with_kernel = self._with_kernel([w for _, w in pairs if id(w) in self._by_rows])
         for place, (gradient, weight) in enumerate(pairs):
             if (entry := self._by_rows.get(id(weight))) is None:
                 continue
             gradient = standardize(gradient, weight, is_table=True)
             if not isinstance(gradient, TouchedRows):
                 entry.settle(share, now)
-            elif self._has_kernel(weight):
+            elif id(weight) in with_kernel:
                 by_kernel.append((entry, gradient.indices))
             else:
                 gradient = gradient._replace(
@@ -131,12 +132,14 @@ class AveragingStage(Stage):
         settle_by_kernel(by_kernel, share, now)
         return pairs
 
-    def _has_kernel(self, table: Variable) -> bool:
-        if why_no_kernel(table, self.settings.jit_compile):
-            return False
-        if failure := kernels.why_not_compiled(blend_kernel().program):
+    def _with_kernel(self, tables: list[Variable]) -> set[int]:
+        """The `id`s of those whose averages a kernel can settle."""
+        obstacles = why_no_kernel(tables, self.settings.jit_compile)
+        able = {id(t) for t, obstacle in zip(tables, obstacles, strict=True) if not obstacle}
+        if able and (failure := kernels.why_not_compiled(blend_kernel().program)):
             warn_of_failure(failure, self.notices)
-        return not failure
+            return set()
+        return able
 
     def settle(self, frozen: frozenset[int] = frozenset()) -> None:
         super().settle(frozen)
