@@ -15,7 +15,7 @@ def scales(model, groups, kind="rate_scale"):
     """By the last two parts of each path."""
     optimizer = SGD(groups=groups)
     optimizer.build(model.trainable_weights)
-    rate, decay = map(keras.ops.convert_to_numpy, optimizer._groups.of_sets())
+    rate, decay = map(keras.ops.convert_to_numpy, optimizer._stage.groups.of_sets())
     values = rate if kind == "rate_scale" else decay
     return {
         "/".join(p.variable.path.split("/")[-2:]): float(values[p.set])

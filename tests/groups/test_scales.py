@@ -111,7 +111,7 @@ class Branching(RuleOptimizer):
 
 def test_a_users_rule_prepares_for_each_set_by_itself():
     grouped = check_against_separate_optimizers(Branching)
-    assert_close([grouped._scalars["travelled"]], [3 * RATE])
+    assert_close([grouped._stage.scalars["travelled"]], [3 * RATE])
 
 
 WHOLE_TENSOR = {name: make for name, make in catalogue.RULES.items() if make.func.whole_tensor_need}

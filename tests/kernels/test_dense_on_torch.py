@@ -12,7 +12,7 @@ from talweg.backend import native
 from talweg.engine import RuleOptimizer
 from talweg.groups import Group
 from talweg.kernels import library
-from talweg.optimizers import SGD, Adam, EpochClock, MovingAverage
+from talweg.optimizers import SGD, Adam, Lookahead, MovingAverage
 
 pytestmark = [
     pytest.mark.backend("torch"),
@@ -76,7 +76,7 @@ def test_groups_and_averages_share_one_call(calls):
 
 
 def test_an_average_in_a_pass_of_its_own(calls):
-    assert_same_as_eager(lambda **options: MovingAverage(EpochClock(SGD(**options)), **options))
+    assert_same_as_eager(lambda **options: MovingAverage(Lookahead(SGD(**options)), **options))
     assert len(calls) == 6
 
 

@@ -46,7 +46,8 @@ class ScalingStage(Stage):
         self.used_initial_scale = False
         unscaled = [(g if is_overwritten(v) else scaled(g, 1 / used), v) for g, v in pairs]
         finite = all_finite(unscaled)  # a scale below 1 can make a finite gradient overflow
-        self.run_if(finite, partial(self.pass_on, unscaled, context), context)
+        self.compiled.note_use()
+        self.run_if(finite, partial(self.beneath[0].step, unscaled, context), context)
         self._move_scale(scale, finite)
         self._report_skip(~finite, is_bad=~finite & (scale <= min(1.0, initial)))
         return Outcome(self.update_count() != before)
