@@ -9,7 +9,7 @@ import pytest
 from support import raw_kernels
 from support.arrays import compiled_apply, snapshot, tensor, variable
 from support.processes import run_python
-from talweg import Rows, backend, optimizers
+from talweg import Rows, TalwegWarning, backend, optimizers
 from talweg.kernels import library
 from talweg.kernels.program import Recorder
 from talweg.store.formats import hashing
@@ -63,12 +63,15 @@ def test_a_failure_of_any_shared_code_is_the_reason(broken, restart, monkeypatch
     assert library.failure() == library.why_unavailable() == REASON
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*out of order:talweg.TalwegWarning")
-def test_training_goes_on_by_rows(restart, monkeypatch):
+def test_training_goes_on_by_rows_with_one_warning(restart, monkeypatch):
     monkeypatch.setattr(BREAKS["compiling"], fail)
-    table, optimizer = variable(np.ones((3, 2))), optimizers.SGD(0.5, lazy=True, clipnorm=100.0)
+    table, rule = variable(np.ones((3, 2))), optimizers.SGD(0.25, lazy=True, clipnorm=100.0)
+    optimizer = optimizers.MovingAverage(rule)
     apply = compiled_apply(optimizer, [table], xla=False)
-    apply([Rows(tensor([1, 1], "int32"), tensor([[1.0, 2.0], [1.0, 2.0]]))])
+    rows = Rows(tensor([1, 1], "int32"), tensor([[1.0, 2.0], [1.0, 2.0]]))
+    with pytest.warns(TalwegWarning, match="without row kernels.*out of order") as warned:
+        apply([rows]), apply([rows])
+    assert [each.category for each in warned].count(TalwegWarning) == 1
     assert snapshot([table])[0].tolist() == [[1, 1], [0, -1], [1, 1]]
     assert optimizer.table_paths()[0][1:] == ("rows", REASON)
 

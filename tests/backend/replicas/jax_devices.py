@@ -7,8 +7,10 @@ import numpy as np
 
 jax.config.update("jax_num_cpu_devices", 2)
 
-from keras import distribution  # noqa: E402 (devices are set up first)
+import keras  # noqa: E402 (devices are set up first)
+from keras import distribution  # noqa: E402
 
+import talweg  # noqa: E402
 from support import replicas  # noqa: E402
 
 
@@ -25,6 +27,20 @@ def exchanged_sizes(model):
     return [np.prod([int(size) for size in shape.split(",")]) for shape in shapes]
 
 
+def check_a_setting_that_changes_within_fit():
+    """The step is made anew while `fit` holds the values. Returns the rows on one device."""
+    ids = keras.Input((), dtype="int32")
+    model = keras.Model(ids, keras.layers.Embedding(4, 1, "zeros")(ids))
+    optimizer = talweg.optimizers.SGD(1.0, lazy=True, clipvalue=1.0)
+    model.compile(optimizer, lambda _, y: 2 * y)
+    halve = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: setattr(optimizer, "clipvalue", 0.5)
+    )
+    model.fit(np.array([0, 3, 0, 3]), np.zeros(4), 2, shuffle=False, verbose=0, callbacks=[halve])
+    assert model.get_weights()[0].ravel().tolist() == [-1.5, 0, 0, -1.5]
+    return model.weights[0].value.addressable_shards[0].data.shape[0]
+
+
 mesh = distribution.DeviceMesh((1, 2), ["batch", "model"])
 by_row = distribution.LayoutMap(mesh)
 by_row[".*embeddings"] = ("model", None)
@@ -35,6 +51,7 @@ for rank, kind in enumerate(
     ]
 ):
     distribution.set_distribution(kind)
+    assert check_a_setting_that_changes_within_fit() == 4 // (1 + rank)
     for name in ("lazy", "nested", "partition"):
         model = replicas.new_model(name)
         model.fit(*replicas.spread_data(), replicas.BATCH, shuffle=False, verbose=0)
