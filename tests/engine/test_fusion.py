@@ -11,7 +11,7 @@ from support.arrays import BACKEND, assert_close, assert_identical, snapshot, te
 from support.catalogue import RULES, each_in_full, in_full
 from talweg.backend import native
 from talweg.engine import RuleOptimizer
-from talweg.optimizers import SGD, Adam, EpochClock, MovingAverage, RectifiedAdam
+from talweg.optimizers import SGD, Adam, MovingAverage, RectifiedAdam, Transformed
 from talweg.wrappers.nesting import unwrapped
 
 SHAPES = [(), (3,), (4, 3), (2, 3, 2), (3,), (3, 3)]
@@ -101,7 +101,9 @@ def test_a_rule_may_keep_its_inputs_under_other_names(keep, fused):
 def test_large_tensors_averages_and_a_changing_rate(jit_compile, rides, fused):
     def new():
         inner = RectifiedAdam(0.1, beta_2=0.9, sma_threshold=4.5, jit_compile=jit_compile)
-        return MovingAverage(inner if rides else EpochClock(inner), 0.5, jit_compile=jit_compile)
+        return MovingAverage(
+            inner if rides else Transformed(inner, []), 0.5, jit_compile=jit_compile
+        )
 
     def run(optimizer):
         def between(step, _):
