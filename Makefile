@@ -9,8 +9,9 @@ EXTRAS := tensorflow dev examples torch jax plot fast remote
 PINNED := requirements/keras.txt $(BACKENDS:%=requirements/%.txt)
 TOGETHER := $(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=target
 
-.PHONY: demo test test-full test-rest stacks extras docs lint bench check-memory
-.PHONY: $(BACKENDS:%=test-%) $(BACKENDS:%=rest-%) $(STACKS:%=stack-%) $(EXTRAS:%=extra-%)
+.PHONY: demo test test-full test-rest test-wider stacks extras docs lint bench check-memory
+.PHONY: $(BACKENDS:%=test-%) $(BACKENDS:%=rest-%) $(BACKENDS:%=repeats-%)
+.PHONY: $(STACKS:%=stack-%) $(EXTRAS:%=extra-%)
 
 ifdef STACK
 demo:
@@ -24,13 +25,17 @@ endif
 test: .venv/.dev
 	@$(TOGETHER) $(BACKENDS:%=test-%) lint docs
 
+test-rest: .venv/.dev
+	@$(TOGETHER) $(BACKENDS:%=rest-%)
+
+test-wider: .venv/.dev
+	@rm -f .venv-stacks/skipped
+	@$(TOGETHER) $(BACKENDS:%=repeats-%) $(STACKS:%=stack-%) $(EXTRAS:%=extra-%)
+	@test ! -e .venv-stacks/skipped || cat .venv-stacks/skipped
+
 test-full: test
 	@$(MAKE) --no-print-directory test-rest
-
-test-rest: .venv/.dev
-	@rm -f .venv-stacks/skipped
-	@$(TOGETHER) $(BACKENDS:%=rest-%) $(STACKS:%=stack-%) $(EXTRAS:%=extra-%)
-	@test ! -e .venv-stacks/skipped || cat .venv-stacks/skipped
+	@$(MAKE) --no-print-directory test-wider
 
 stacks:
 	@$(TOGETHER) $(STACKS:%=stack-%)
@@ -42,9 +47,9 @@ extras:
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
 	--xla_cpu_parallel_codegen_split_count=1
 export TALWEG_CACHE_DIR ?= $(CURDIR)/.venv/kernel-cache
-test-jax rest-jax: QUICK_XLA += --xla_cpu_use_fusion_emitters=false
-test-jax rest-jax: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.venv/jax-cache
-test-jax rest-jax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
+test-jax rest-jax repeats-jax: QUICK_XLA += --xla_cpu_use_fusion_emitters=false
+test-jax rest-jax repeats-jax: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.venv/jax-cache
+test-jax rest-jax repeats-jax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
 PYTEST = KERAS_BACKEND=$* OMP_NUM_THREADS=1 XLA_FLAGS="$(QUICK_XLA)" \
 	$(BIN)/pytest -q -p no:cacheprovider --durations=5 $(PYTEST_OPTIONS)
 
@@ -53,6 +58,9 @@ $(BACKENDS:%=test-%): test-%: .venv/.dev
 
 $(BACKENDS:%=rest-%): rest-%: .venv/.dev
 	@echo "== $*, the rest"; $(PYTEST) --part rest
+
+$(BACKENDS:%=repeats-%): repeats-%: .venv/.dev
+	@echo "== $*, the repeats"; $(PYTEST) --part repeats
 
 $(STACKS:%=stack-%): stack-%:
 	@$(PYTHON) tests/installs/stack.py $*
@@ -91,6 +99,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -r requirements/keras.txt -r requirements/$*.txt -e ".[examples,fast]"
 	touch $@
 
+# Compiling all of the frameworks' files takes a minute. Those in use are compiled on import.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/.dev: pyproject.toml $(PINNED) | $(BIN)/python
-	$(BIN)/python -m pip install -q $(PINNED:%=-r %) -e ".[dev,examples]"
+	$(BIN)/python -m pip install -q --no-compile $(PINNED:%=-r %) -e ".[dev,examples]"
 	touch $@

@@ -1,6 +1,7 @@
 # ruff: noqa: E402 (the settings come before the frameworks)
 import gc
 import os
+import zlib
 from contextlib import contextmanager
 
 import pytest
@@ -28,15 +29,14 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--part", choices=["quick", "rest"], help="all but the tests marked `full`, or only those"
-    )
+    parser.addoption("--part", choices=["quick", "rest", "repeats"], help="see `part_of`")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend(*names): about something only these back ends have")
     config.addinivalue_line("markers", "once: no back end has a part in it, so one runs it")
     config.addinivalue_line("markers", "full(*names): slow on these back ends, or on all")
+    config.addinivalue_line("markers", "in_turn: the back ends share out its slow cases")
     config.addinivalue_line("markers", "cpu: about kernels or errors that only a CPU has")
     config.addinivalue_line("markers", "stack: also runs on each set of versions")
 
@@ -45,17 +45,29 @@ def pytest_report_header():
     return f"Keras {keras.__version__} on {BACKEND}"
 
 
+def backends_of(item):
+    if item.get_closest_marker("once"):
+        return ("jax",)
+    marker = item.get_closest_marker("backend")
+    return ("jax", "tensorflow", "torch") if marker is None else marker.args
+
+
+def part_of(item):
+    """A slow case is a repeat here if it is another back end's turn to run it."""
+    if not any(not m.args or BACKEND in m.args for m in item.iter_markers("full")):
+        return "quick"
+    if not item.get_closest_marker("in_turn"):
+        return "rest"
+    backends = backends_of(item)
+    turn = zlib.crc32(item.name.encode()) % len(backends)
+    return "rest" if backends[turn] == BACKEND else "repeats"
+
+
 def pytest_collection_modifyitems(config, items):
     def applies(item):
-        is_slow = any(not m.args or BACKEND in m.args for m in item.iter_markers("full"))
-        if config.getoption("part") == ("quick" if is_slow else "rest"):
-            return False
-        if item.get_closest_marker("cpu") and not ON_CPU:
-            return False
-        if item.get_closest_marker("once"):
-            return BACKEND == "jax"
-        marker = item.get_closest_marker("backend")
-        return marker is None or BACKEND in marker.args
+        is_for_this_device = ON_CPU or not item.get_closest_marker("cpu")
+        is_wanted = config.getoption("part") in (None, part_of(item))
+        return is_wanted and is_for_this_device and BACKEND in backends_of(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)

@@ -127,6 +127,7 @@ def test_instances(name, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", [n for n in CONCRETE if issubclass(CLASSES[n], keras.Optimizer)])
+@pytest.mark.in_turn
 def test_a_copy_of_an_optimizer_goes_on_as_the_original(name, tmp_path):
     def stepped(optimizer, values, gradient):
         weights = [variable(values[0]), variable(values[1], "kernel")]

@@ -15,7 +15,8 @@ jobs:
       matrix:
         target:
           - test
-          - rest-tensorflow rest-jax rest-torch
+          - test-rest
+          - repeats-tensorflow repeats-jax repeats-torch
           - extras
           - stack-oldest
           - stack-colab stack-colab-torch

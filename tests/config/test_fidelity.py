@@ -73,6 +73,7 @@ def one_case_of_each_kind():
 
 @pytest.mark.parametrize("name", cases(one_case_of_each_kind(), quick=one_case_of_each_kind()[:2]))
 @pytest.mark.filterwarnings("ignore:In `exclude_from.* matches none")  # meant for other models
+@pytest.mark.in_turn
 def test_it_trains_a_model_and_saves(name, tmp_path):
     factory = load(CASES[name]["config"])
     model = batch_norm_model(factory.build_optimizer())

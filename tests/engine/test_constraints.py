@@ -44,6 +44,7 @@ def path_of(model):
 @pytest.mark.parametrize("jit_compile", ["auto", pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize("constraint", cases(BY_ROWS, quick=["MaxNorm"]))
 @pytest.mark.full("jax")
+@pytest.mark.in_turn
 def test_also_after_new_weights_are_set(constraint, jit_compile):
     ours, theirs = pair(constraint, jit_compile=jit_compile)
     initial = ours.get_weights()

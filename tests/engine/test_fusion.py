@@ -81,6 +81,7 @@ def test_every_rule_over_flat_state_gives_the_same_weights_and_state(make, fused
 
 
 @pytest.mark.parametrize("keep", [lambda x: x, in_full(native.copy), in_full(lambda x: x * 1)])
+@pytest.mark.full("torch")
 def test_a_rule_may_keep_its_inputs_under_other_names(keep, fused):
     class Remembering(RuleOptimizer):
         def slots(self):

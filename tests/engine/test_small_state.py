@@ -29,6 +29,7 @@ def state_bytes(optimizer):
     ["Adam", "Adan", "COCOB"],
 )
 @pytest.mark.full("jax")
+@pytest.mark.in_turn
 def test_narrow_state_follows_the_wide_on_every_path(make):
     start, wide = snapshot(initial_variables()), run(make(lazy=True), steps=4)
     narrow = run(make(lazy=True, state_dtype="bfloat16"), steps=4)

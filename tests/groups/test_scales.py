@@ -77,6 +77,7 @@ def check_against_separate_optimizers(make, shape=(5, 3), compiles=True):
 
 @pytest.mark.filterwarnings("ignore:lazy=True found no table")  # the separate optimizers
 @each_in_full(catalogue.ELEMENT_WISE, quick={"Adam", "SGD-momentum"})
+@pytest.mark.in_turn
 def test_each_group_trains_as_under_its_own_optimizer(make):
     unclipped = {"gradient_clip_norm": 0} if make.func is AdamWeightDecay else {}
     check_against_separate_optimizers(partial(make, lazy=True, **unclipped))
@@ -199,6 +200,7 @@ WRAPPED = {"none": None} | {name: name for name in (*catalogue.WRAPPER_NAMES, ca
 
 
 @pytest.mark.parametrize("names", cases(WRAPPED, quick={"MovingAverage"}))
+@pytest.mark.in_turn
 def test_unfreezing_survives_saving(names, tmp_path):
     def new_model():
         model = small_model("sgd")

@@ -87,6 +87,7 @@ def test_saving_and_cloning_keep_the_class(tmp_path):
 
 
 @pytest.mark.parametrize("name", cases(KERAS_OPTIMIZERS, quick=["RMSprop"]))
+@pytest.mark.in_turn
 def test_trains_like_the_stock_layer_with_each_keras_optimizer(name):
     def train(layer):
         return fit(small_model(getattr(keras.optimizers, name)(clipnorm=1.0), layer), size=12)

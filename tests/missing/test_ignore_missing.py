@@ -77,6 +77,7 @@ def round_trip(wrapper):
 
 
 @pytest.mark.parametrize("name", cases(exported(keras.losses), quick=ONE_OF_EACH_KIND))
+@pytest.mark.in_turn
 def test_every_keras_loss_is_right_or_refused(name):
     loss = made(keras.losses, name)
     if name in REFUSED:
@@ -119,6 +120,7 @@ def over_batches(metric, labels, scores, weights):
 @pytest.mark.parametrize(
     "name", cases([n for n in exported(keras.metrics) if n != "R2Score"], quick=ONE_OF_EACH_KIND)
 )
+@pytest.mark.in_turn
 def test_every_keras_metric_is_right_or_refused(name):
     if name in REFUSED:
         with pytest.raises(ValueError, match="cannot wrap"):

@@ -124,6 +124,7 @@ KERNELS = {
     "kind",
     [*list(KERNELS)[:3], *(pytest.param(k, marks=pytest.mark.full) for k in list(KERNELS)[3:])],
 )
+@pytest.mark.in_turn
 def test_each_kernel_is_cut_as_its_layer_uses_it(kind):
     make, shape, cuts = KERNELS[kind]
     model = chain(shape, layer := make(), layers.Flatten(), layers.Dense(2))

@@ -112,7 +112,7 @@ row_gradients = st.tuples(
 )
 
 
-@each(MODELLED)
+@each_in_full(MODELLED, quick={"Adam", "Adam-rowwise-cautious", "SGD-momentum"})
 @given(
     steps=st.lists(row_gradients, min_size=2, max_size=5), options=st.sampled_from(ROW_COST_OPTIONS)
 )
@@ -138,6 +138,7 @@ def test_every_positional_argument_has_its_own_meaning(name):
 
 @pytest.mark.parametrize("lazy", [True, False])
 @each_in_full(ALL)
+@pytest.mark.in_turn
 def test_sparse_equals_dense(make, lazy):
     expected = run(make(lazy=lazy, global_clipnorm=1.0), form="dense")
     for form in ["rows"] if BACKEND == "jax" else ["rows", "native"]:  # JAX has no form of its own

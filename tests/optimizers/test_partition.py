@@ -199,6 +199,7 @@ def test_one_finite_check_and_one_epoch_clock(kind):
 @pytest.mark.parametrize("names", cases(WRAPPER_NAMES, quick=["MovingAverage"]))
 @pytest.mark.parametrize("is_ours", [True, False])
 @pytest.mark.full("tensorflow")
+@pytest.mark.in_turn
 def test_under_every_wrapper_it_equals_one_optimizer_and_keeps_the_fast_path(names, is_ours):
     options = {"gradient_accumulation_steps": 2} if is_ours else {}
     if is_ours:

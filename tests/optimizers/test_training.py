@@ -53,6 +53,7 @@ def custom_loop(model):
 
 
 @each_in_full(ALL_UNDER_FIT)
+@pytest.mark.in_turn
 def test_every_way_to_train_gives_the_same_weights(make):
     expected = fit(small_model(make(lazy=True), keras.layers.Embedding, run_eagerly=True))
     assert_close(fit(small_model(make(lazy=True), steps_per_execution=3)), expected)
@@ -61,6 +62,7 @@ def test_every_way_to_train_gives_the_same_weights(make):
 
 @pytest.mark.backend("jax", "torch")  # Keras has no `stateless_apply` on TensorFlow
 @each_in_full(ALL)
+@pytest.mark.in_turn
 def test_stateless_apply_equals_apply_and_changes_nothing(make):
     optimizer, variables = make(lazy=True), initial_variables()
     optimizer.build(variables)
@@ -73,6 +75,7 @@ def test_stateless_apply_equals_apply_and_changes_nothing(make):
 
 
 @each_in_full(ALL)
+@pytest.mark.in_turn
 def test_config_round_trip(make):
     def schedule():
         return keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
@@ -87,6 +90,7 @@ def test_config_round_trip(make):
 
 
 @each_in_full(ALL_UNDER_FIT)
+@pytest.mark.in_turn
 def test_saving_and_loading_midway_changes_nothing(make, tmp_path):
     def new_model():
         return small_model(make(lazy=True, gradient_accumulation_steps=2), run_eagerly=True)
@@ -112,6 +116,7 @@ def test_saving_and_loading_midway_changes_nothing(make, tmp_path):
 
 
 @each_in_full(ALL)
+@pytest.mark.in_turn
 def test_pickling_keeps_the_state(make):
     optimizer = make(lazy=True)
     run(optimizer, steps=3)

@@ -77,6 +77,7 @@ def by_tensorflow(model, source, folder):
         pytest.param(by_tensorflow, marks=pytest.mark.backend("tensorflow")),
     ],
 )
+@pytest.mark.in_turn
 def test_weights_that_are_loaded_between_two_fits_stand(names, load, tmp_path):
     model, source = small_model(wrap(names, LazyAdam(0.1))), small_model("sgd")
     source.optimizer, source.compiled = None, False
@@ -180,6 +181,7 @@ def test_weights_that_are_set_after_a_whole_load_stand(is_built, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The epoch clock")
 @pytest.mark.parametrize("names", cases(KEEPERS, quick=["MovingAverage-Lookahead"]))
+@pytest.mark.in_turn
 def test_a_frozen_table_stays_also_with_batches_pending(names):
     model = small_model(wrap(names, LazyAdam(0.1, gradient_accumulation_steps=4)))
     callbacks = [UseAverages()] * (names != "Lookahead")

@@ -26,7 +26,7 @@ class PatternsOrMethod:
         setattr(instance, f"_{self._name}_argument", checks.patterns(self._name, patterns))
 
 
-def _then_assigning(change: Callable[..., Any]) -> Any:
+def _then_assigning(change: Any) -> Any:
     def changed(self: "_CallablePatterns", *arguments: Any) -> Any:
         result = change(self, *arguments)
         if self.assign is not None:  # a slice or a sum is a list of its own

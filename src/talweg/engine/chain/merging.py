@@ -1,6 +1,5 @@
 """Summing the gradients of repeated ids: by a kernel where one can run, else by the framework."""
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -36,7 +35,7 @@ def why_no_kernel(tables: Sequence[Variable], jit_compile: bool | str) -> list[s
 def _why_not_its_form(dtype: Any, shape: tuple[int, ...]) -> str | None:
     if (name := keras.backend.standardize_dtype(dtype)) != "float32":
         return f"kernels are for float32, and it is {name}"
-    fits = 0 < shape[0] <= MOST_ROWS and math.prod(shape)
+    fits = 0 < shape[0] <= MOST_ROWS and 0 not in shape
     return None if fits else f"kernels are not for its shape, {shape}"
 
 
@@ -51,8 +50,8 @@ def merged(pairs: Pairs, jit_compile: bool | str) -> Pairs:
     obstacles = why_no_kernel([pairs[place][1] for place in places], jit_compile)
     for place, obstacle in zip(places, obstacles, strict=True):
         if obstacle:
-            rows, table = pairs[place]
-            pairs[place] = merged_rows(*rows, table.shape[0]), table
+            (ids, values), table = pairs[place]
+            pairs[place] = merged_rows(ids, values, table.shape[0]), table
         else:
             by_kernel.append(place)
     if by_kernel:
