@@ -11,11 +11,16 @@ def per_class(function: Function) -> Function:
     return cast(Function, cache(function))
 
 
+def owner_of(cls: type, hook: str) -> type:
+    """The class that has the last word on it; `object` if none has it."""
+    return next((base for base in cls.__mro__ if hook in vars(base)), object)
+
+
 @per_class
 def overrides(cls: type, *hooks: str) -> bool:
     """Whether a class from outside talweg has the last word on any of these."""
-    owners = [next((base for base in cls.__mro__ if hook in vars(base)), None) for hook in hooks]
-    return any(owner and not owner.__module__.startswith("talweg.") for owner in owners)
+    owners = {owner_of(cls, hook) for hook in hooks} - {object}
+    return any(not owner.__module__.startswith("talweg.") for owner in owners)
 
 
 @per_class

@@ -8,6 +8,7 @@ from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable
 from talweg.checkpoints.manifest import classes_of, shape_difference
 from talweg.engine.facade.base import RowAwareOptimizer
+from talweg.engine.state.debts import is_of_catch_up, without_catch_up
 from talweg.engine.state.slots import owners_of
 
 Description = dict[str, Any]
@@ -75,10 +76,13 @@ def _prepare_one(place: str, optimizer: Any, model: Any, details: dict[str, Any]
         if now["weights"] != unfrozen or not isinstance(optimizer, RowAwareOptimizer):
             return _changed_set(model, saved["weights"], now["weights"])
         saved = _without_frozen(saved, unfrozen)
-    state = stored_variables(optimizer)
+    state, owners = stored_variables(optimizer), now["owners"]
+    if not any(is_of_catch_up(role) for _, role in saved["owners"]):  # it may be turned on
+        state = without_catch_up(state)
+        owners = [owner for owner in owners if not is_of_catch_up(owner[1])]
     if difference := shape_difference(place, saved["shapes"], state):
         return difference
-    for slot, (theirs, _), (ours, _) in zip(state, saved["owners"], now["owners"], strict=True):
+    for slot, (theirs, _), (ours, _) in zip(state, saved["owners"], owners, strict=True):
         if None not in (theirs, ours) and theirs != ours:
             return f"it has state of {model.weights[theirs].path!r} in the place of {slot.path!r}"
     return None

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
-from talweg.backend import Variable
+from talweg.backend import Variable, native
 from talweg.checkpoints import walk
 from talweg.checkpoints.capturing import locate_weights, ready
 from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.matching import matching_layers
 from talweg.checkpoints.moving import Move, Source, Vocabulary, assign, checked_vocabularies
 from talweg.checkpoints.warm_state import load_state
+from talweg.engine.state.debts import forgive_rows
 from talweg.store.formats.contents import Array, Contents
 from talweg.wrappers.nesting import unwrapped
 
@@ -72,6 +73,11 @@ def warm_start(
         assign(model.weights[place], contents.arrays[key], move)
     for name, optimizer in optimizers_of(model).items():
         report.optimizers[name] = load_state(model, name, optimizer, contents, sources)
+    for place, (_, move) in sources.items():
+        if move and move.axis == 0:
+            is_new = np.ones(model.weights[place].shape[0], "bool")
+            is_new[move.new_places] = False
+            forgive_rows(model.weights[place], native.tensor(is_new, "bool"))
     return report
 
 

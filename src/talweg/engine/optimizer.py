@@ -25,16 +25,18 @@ from talweg.engine.options import (
     checked_learning_rate,
     checked_options,
 )
-from talweg.engine.rule import Rule
+from talweg.engine.rule import Rule, Slot
+from talweg.engine.state import debts
 from talweg.engine.state.waiting import NamedState
 from talweg.engine.update import ema
+from talweg.engine.update.missed_steps import has_idle
 from talweg.engine.update.parameter import Parameter
 from talweg.engine.update.plans import is_same
 from talweg.engine.update.scales import GroupScales
 from talweg.engine.update.settings import Ema, Settings
 from talweg.engine.update.stage import RuleStage
 
-_BUILT_IN = ("lazy", "state_dtype", "gradient_accumulation_steps")
+_BUILT_IN = ("lazy", "catch_up", "state_dtype", "gradient_accumulation_steps")
 
 
 class RuleOptimizer(Rule, RowAwareOptimizer):
@@ -71,12 +73,13 @@ class RuleOptimizer(Rule, RowAwareOptimizer):
                 "`schedules.InverseTimeDecay` as the learning rate?"
             )
         own = {name: given.pop(name) for name in self.option_defaults()}
-        self._check_element_wise(own)
+        self._check_options(own)
         rate = checked_learning_rate(learning_rate)
         with native.constants_in(keras.config.floatx()):
             super().__init__(learning_rate=rate, **given)
         self.lazy, self.cautious = own["lazy"], own["cautious"]
         self.state_dtype, self.jit_compile = own["state_dtype"], own["jit_compile"]
+        self.catch_up = own.get("catch_up", False)
         self._exclusions, self._traits = DecayExclusions(), ""
         stored_rate = keras_private.StoredRate(self, keras.Optimizer.learning_rate)
         self._stage = self._rule_stage = RuleStage(self._supplies(), self.name, stored_rate)
@@ -92,6 +95,7 @@ class RuleOptimizer(Rule, RowAwareOptimizer):
         """The options that Keras lacks."""
         return {
             "lazy": cls.lazy_by_default,
+            "catch_up": False,
             "cautious": False,
             "state_dtype": None,
             "jit_compile": "auto",
@@ -141,19 +145,24 @@ class RuleOptimizer(Rule, RowAwareOptimizer):
             snapshot=self._snapshot(None if is_decay_read else "weight_decay", traits=self._traits),
         )
 
-    def _check_element_wise(self, options: dict[str, Any]) -> None:
+    def _check_options(self, options: dict[str, Any]) -> None:
         for name in ELEMENT_WISE_OPTIONS:
             if self.whole_tensor_need and options.get(name):
                 raise ValueError(
                     f"`{name}` needs an element-wise rule, and {type(self).__name__} needs "
                     f"{self.whole_tensor_need}. Received: {name}={options[name]!r}"
                 )
+        if options.get("catch_up") and not options.get("lazy"):
+            raise ValueError(
+                "`catch_up` is for the tables that `lazy` selects, so pass `lazy=True` too. "
+                f"Received: catch_up=True, lazy={options.get('lazy')!r}"
+            )
 
     def _accept_setting(self, name: str, old: Any) -> None:
         value = getattr(self, name)
         if not (name == "weight_decay" and (callable(value) or isinstance(value, keras.Variable))):
             self.__dict__.update(checked_options({name: value}))
-        self._check_element_wise({name: value})
+        self._check_options({"lazy": self.lazy, "catch_up": self.catch_up, name: value})
         if name == "weight_decay" and name in self._read_in_updates:
             self._compiled.change("self.weight_decay", value)  # past the number that follows it
         if not self.built or is_same(old, getattr(self, name)) or name == "weight_decay":
@@ -223,10 +232,19 @@ class RuleOptimizer(Rule, RowAwareOptimizer):
         for parameter, place in zip(self._parameters, sets, strict=True):
             parameter.set = place
         trained = [p for p in new if not p.is_overwritten]
-        wanted = [self.slots_of(p.variable, p.traits) for p in trained]
+        wanted = [self.slots_of(p.variable, p.traits) | self._debt_slots(p) for p in trained]
         for place, name in self._in_stored_order(wanted):
             trained[place].add_slot(self, name, wanted[place][name], self.state_dtype)
+        for table in filter(self._debt_slots, trained):
+            shape = debts.TOTALS_SHAPE
+            table.totals = self.add_slot(table.variable, debts.TOTALS, 0.0, shape, stage.dtype)
         native.share_rows([parameter.variable for parameter in new if parameter.is_table])
+
+    def _debt_slots(self, parameter: Parameter) -> dict[str, Slot]:
+        if not (self.catch_up and parameter.is_table):
+            return {}
+        one_a_row = Slot(shape=(parameter.shape[0], *[1] * (len(parameter.shape) - 1)))
+        return dict.fromkeys(debts.ROW_SLOTS, one_a_row)
 
     def _in_stored_order(self, slots: Sequence[Collection[str]]) -> list[tuple[int, str]]:
         """From each variable's slot names to the order of all, as (the variable's place, name)."""
@@ -241,11 +259,19 @@ class RuleOptimizer(Rule, RowAwareOptimizer):
         ]
 
     def start_state(self) -> None:
-        self._rule_stage.constraints.start(self.tables())
+        self._rule_stage.watch_tables()
+
+    def _keeps_live_weights(self) -> bool:
+        return bool(self.catch_up)
 
     def check_tables(self, variables: list[Variable]) -> None:
         if self.lazy and not self.tables():
             self._notices.warn(tables.no_table_message(variables, self.lazy))
+        if self.catch_up and self.weight_decay is None and not has_idle(type(self)):
+            self._notices.warn(
+                f"catch_up=True has no effect: {type(self).__name__} has no `idle` for its rule, "
+                "so only weight decay could catch up, and there is none."
+            )
 
     def _check_exclusions(self, variables: list[Variable]) -> None:
         for message in self._exclusions.complaints(variables):

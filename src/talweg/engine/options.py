@@ -17,6 +17,7 @@ class OptionsWithoutDecay(TypedDict, total=False):
     """`Options`, for an algorithm that spells out `weight_decay` itself."""
 
     lazy: bool | str
+    catch_up: bool
     groups: Sequence[Any] | None
     cautious: bool
     jit_compile: bool | str
@@ -50,7 +51,7 @@ class Options(OptionsWithoutDecay, total=False):
     weight_decay: float | None
 
 
-ELEMENT_WISE_OPTIONS = ("lazy", "cautious", "state_dtype")
+ELEMENT_WISE_OPTIONS = ("lazy", "catch_up", "cautious", "state_dtype")
 
 
 def _checked_accumulation(name: str, steps: Any) -> int | None:
@@ -77,6 +78,7 @@ _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
 }
 _REQUIRED: dict[str, Callable[[str, Any], Any]] = {
     "lazy": lambda _, value: tables.checked_lazy(value),
+    "catch_up": checks.flag,
     "cautious": checks.flag,
     "jit_compile": lambda _, value: checked_jit_compile(value),
     "use_ema": checks.flag,

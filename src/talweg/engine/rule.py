@@ -70,6 +70,23 @@ class Rule:
         """
         raise NotImplementedError(f"{type(self).__name__} must define `rule`.")
 
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State] | None:
+        """Say what updates with a zero gradient would do to some rows, for `catch_up`.
+
+        Leave out the weight decay, which the engine catches up for every rule.
+
+        Args:
+            state: The value of each slot before those updates.
+            steps: For each row the number of updates, as a float that broadcasts against the row.
+                For 0, nothing may change.
+            step: The `Step` of the current update, whose numbers stand for those of the others.
+
+        Returns:
+            What the updates would add to the weight in all, or None if it would not move; and a
+            dict with the slots that they would change. By default, None in place of both.
+        """
+        return None
+
     def scalars(self) -> dict[str, float]:
         """The name and initial value of each number that all variables share across steps."""
         return {}

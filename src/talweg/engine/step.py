@@ -21,7 +21,15 @@ RATE_SCALE = "group_rate_scale"
 
 FINAL_SCALE = "group_final_scale"
 """The same again, for a rule that needs whole tensors, and so has its final step scaled."""
-ENGINES_NAMES = frozenset({DECAY_SHARE, WEIGHT_DECAY, RATE_SCALE, FINAL_SCALE})
+
+CLOCK, DECAY_BEFORE, DECAY_AFTER = TABLE_TOTALS = (
+    "catch_up_clock",
+    "catch_up_decay_before",
+    "catch_up_decay_after",
+)
+"""In `Step.shared`, for a table that catches up; see `state/debts.py`."""
+
+ENGINES_NAMES = frozenset({DECAY_SHARE, WEIGHT_DECAY, RATE_SCALE, FINAL_SCALE, *TABLE_TOTALS})
 
 
 @dataclass(frozen=True)

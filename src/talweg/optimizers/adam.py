@@ -7,6 +7,7 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate, OptionsWithoutDecay
+from talweg.optimizers.idling import coasting, faded_moments
 from talweg.optimizers.moments import MomentOptimizer, corrected_rate, moving_average
 from talweg.optimizers.rowwise import RowwiseRule, squared
 
@@ -76,6 +77,12 @@ class Adam(MomentOptimizer, RowwiseRule):
             velocity = new["velocity_hat"] = native.maximum(state["velocity_hat"], velocity)
         change = step.shared["rate"] * momentum / (native.sqrt(velocity) + self.epsilon)
         return weight - change, new
+
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
+        direction = coasting(state, steps, self.beta_1, self.beta_2, self.epsilon)
+        return -step.shared["rate"] * direction, faded_moments(
+            state, steps, self.beta_1, self.beta_2
+        )
 
 
 @register

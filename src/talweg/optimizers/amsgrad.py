@@ -6,6 +6,7 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate
+from talweg.optimizers.idling import coasting, faded_moments
 from talweg.optimizers.moments import MomentOptimizer, updated_moments
 
 
@@ -57,6 +58,12 @@ class AMSGrad(MomentOptimizer):
         peak = new["velocity_hat"] = native.maximum(state["velocity_hat"], new["velocity"])
         change = step.learning_rate * new["momentum"] / (native.sqrt(peak) + self.epsilon)
         return weight - change, new
+
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
+        direction = coasting(state, steps, self.beta_1, self.beta_2, self.epsilon)
+        return -step.learning_rate * direction, faded_moments(
+            state, steps, self.beta_1, self.beta_2
+        )
 
 
 @register

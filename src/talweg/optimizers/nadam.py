@@ -8,6 +8,7 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate
+from talweg.optimizers.idling import coasting, faded_moments
 from talweg.optimizers.moments import MomentOptimizer, updated_moments
 
 
@@ -87,6 +88,11 @@ class Nadam(MomentOptimizer):
         shared = step.shared
         ahead = shared["gradient_rate"] * gradient + shared["momentum_rate"] * new["momentum"]
         return weight - ahead / (native.sqrt(new["velocity"]) + shared["epsilon"]), new
+
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
+        direction = coasting(state, steps, self.beta_1, self.beta_2, step.shared["epsilon"])
+        new = faded_moments(state, steps, self.beta_1, self.beta_2)
+        return -step.shared["momentum_rate"] * direction, new
 
 
 @register

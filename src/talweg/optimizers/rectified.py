@@ -8,6 +8,8 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import State, Step
 from talweg.engine.options import LearningRate, checked_learning_rate
+from talweg.engine.rule import Rule
+from talweg.optimizers.idling import coasting, faded_moments, sum_of_powers
 from talweg.optimizers.legacy import LegacyRule
 from talweg.optimizers.moments import MomentOptimizer, moving_average
 
@@ -116,6 +118,13 @@ class RectifiedAdam(MomentOptimizer, LegacyRule):
         spread = native.sqrt(velocity * step.shared["second"]) + self.epsilon
         return weight - momentum * (step.shared["adaptive"] / spread + step.shared["plain"]), new
 
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
+        root = native.sqrt(step.shared["second"])
+        adaptive = coasting(state, steps, self.beta_1, self.beta_2, self.epsilon / root) / root
+        plain = state["momentum"] * sum_of_powers(self.beta_1, steps)
+        change = step.shared["adaptive"] * adaptive + step.shared["plain"] * plain
+        return -change, faded_moments(state, steps, self.beta_1, self.beta_2)
+
 
 @register
 class AdaBelief(RectifiedAdam):
@@ -180,3 +189,5 @@ class AdaBelief(RectifiedAdam):
 
     def second_moment(self, velocity: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
         return super().second_moment(velocity, gradient - momentum, momentum) + self.epsilon
+
+    idle = Rule.idle  # its second moment goes on growing with the first

@@ -7,6 +7,7 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import Options, RuleOptimizer, State, Step
 from talweg.engine.options import LearningRate
+from talweg.optimizers.idling import faded, sum_of_powers
 from talweg.optimizers.moments import moving_average
 
 
@@ -75,3 +76,10 @@ class RMSprop(RuleOptimizer):
         if "momentum" in state:
             change = new["momentum"] = self.momentum * state["momentum"] + change
         return weight - change, new
+
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
+        new = {name: faded(state[name], self.rho, steps) for name in state if name != "momentum"}
+        if "momentum" not in state:
+            return None, new
+        new["momentum"] = faded(state["momentum"], self.momentum, steps)
+        return -state["momentum"] * sum_of_powers(self.momentum, steps), new

@@ -7,6 +7,7 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor
 from talweg.engine import Options, RuleOptimizer, State, Step
 from talweg.engine.options import LearningRate
+from talweg.optimizers.idling import faded, sum_of_powers
 
 
 @register
@@ -58,3 +59,11 @@ class SGD(RuleOptimizer):
         velocity = self.momentum * state["momentum"] - descent
         change = self.momentum * velocity - descent if self.nesterov else velocity
         return weight + change, {"momentum": velocity}
+
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
+        if not state:
+            return None, {}
+        velocity = state["momentum"]
+        change = velocity * sum_of_powers(self.momentum, steps)
+        new = {"momentum": faded(velocity, self.momentum, steps)}
+        return self.momentum * change if self.nesterov else change, new

@@ -13,6 +13,8 @@ SECTION = "Keyword Args:"
 _SHARED = {
     "lazy": "Whether an update changes only the touched rows of tables. True selects the variables "
     'named "embeddings". A regular expression selects tables by variable path instead.',
+    "catch_up": "With `lazy`, whether a touched row makes up for the weight decay and the momentum "
+    "of the updates that it has missed, and so trains much as under a dense optimizer.",
     "groups": "A list of `talweg.groups.Group`, each of which gives some variables a multiple of "
     "the learning rate or of the weight decay.",
     "cautious": "Whether to skip the entries whose step would go uphill, and to lengthen the other "

@@ -10,6 +10,7 @@ from talweg.backend import Tensor, native
 from talweg.engine import Options, RuleOptimizer, State, Step
 from talweg.engine.chain.rate import scheduled
 from talweg.engine.options import LearningRate
+from talweg.optimizers.idling import faded
 from talweg.optimizers.moments import moving_average
 
 SignDecay = Callable[[Tensor], Tensor]
@@ -48,6 +49,9 @@ class SignOptimizer(RuleOptimizer):
         momentum = moving_average(state["momentum"], gradient, self.beta)
         agreement = step.shared["decay"] * native.sign(gradient) * native.sign(momentum)
         return weight - step.learning_rate * self.gain(agreement) * gradient, {"momentum": momentum}
+
+    def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
+        return None, {"momentum": faded(state["momentum"], self.beta, steps)}
 
 
 @register

@@ -10,8 +10,8 @@ from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain.context import Context, Outcome
 from talweg.engine.chain.stage import Stage
 from talweg.engine.gradients import Pairs
+from talweg.engine.state.following import Follower, overwrite
 from talweg.wrappers.base import OptimizerWrapper
-from talweg.wrappers.following import Follower, overwrite
 
 
 class Sync(NamedTuple):

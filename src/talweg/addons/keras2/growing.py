@@ -88,11 +88,13 @@ class RuleGrowth(Growth[RuleOptimizer]):
         exclusions.positions = [optimizer._position(seen[place]) for place in exclusions.positions]
         stage.parameters = {id(weight): stage.parameters[id(weight)] for weight in weights}
         optimizer._adopt([])  # groups and traits go by position
-        stage.constraints.start(stage.tables())
+        stage.watch_tables()
 
     def _state_of_weights(self) -> list[Variable]:
-        slots = [parameter.slots for parameter in self._optimizer._parameters]
-        return [slots[place][name] for place, name in self._optimizer._in_stored_order(slots)]
+        parameters = self._optimizer._parameters
+        slots = [parameter.slots for parameter in parameters]
+        ordered = [slots[place][name] for place, name in self._optimizer._in_stored_order(slots)]
+        return ordered + [each.totals for each in parameters if each.totals is not None]
 
 
 class LookaheadGrowth(Growth[Lookahead]):

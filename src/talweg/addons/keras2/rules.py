@@ -38,11 +38,16 @@ class AddonsRule(LegacyMethods):
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step
     ) -> tuple[Tensor, State]:
+        return cast(tuple[Tensor, State], self._at(step).rule(gradient, weight, state, step))
+
+    def idle(self, state: State, steps: Tensor, step: Step) -> Any:
+        return self._at(step).idle(state, steps, step)
+
+    def _at(self, step: Step) -> Any:
         current = {
             n: step.shared[f"current_{n}"] for n in _MOMENTA if f"current_{n}" in step.shared
         }
-        at_step: Any = super(AddonsRule, twin(self, current | _IS_TWIN))
-        return cast(tuple[Tensor, State], at_step.rule(gradient, weight, state, step))
+        return super(AddonsRule, twin(self, current | _IS_TWIN))
 
     def _current_momenta(self, step: Step) -> State:
         dtype, current = working_dtype(step.number), {}

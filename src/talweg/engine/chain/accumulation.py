@@ -18,7 +18,7 @@ from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain.context import Context
 from talweg.engine.chain.merging import merged_rows
 from talweg.engine.chain.stage import Stage
-from talweg.engine.gradients import Gradient, Pairs, TouchedRows, along_rows
+from talweg.engine.gradients import Gradient, Pairs, TouchedRows, along_rows, values_of
 from talweg.engine.state.making import Maker, add_integer_a_row
 
 
@@ -98,9 +98,9 @@ class Accumulation:
             means = [(self._take_mean(w, reaches.get(id(w))), w) for w in trained]
             # A weight may have had a gradient in an earlier micro-batch; if not, it stays as it is.
             masks = {
-                id(weight): native.total(native.absolute(mean)) != 0
+                id(weight): native.total(native.absolute(values_of(mean))) != 0
                 for mean, weight in means
-                if id(weight) not in latest and id(weight) not in self._logs
+                if id(weight) not in latest
             }
             update(means, replace(context, masks={**context.masks, **masks}, averages=None))
             for log in self._logs.values():

@@ -352,7 +352,7 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         """What `finalize_variable_values` does."""
 
     def _keeps_live_weights(self) -> bool:
-        """Whether its state has values that would take the place of the weights in training."""
+        """Whether its state would be wrong for other weights than those that it was saved with."""
         return False
 
     def named_state(self) -> NamedState:

@@ -14,6 +14,7 @@ from talweg._core.notices import Notices
 from talweg._core.variables import path_of
 from talweg.backend import Variable, native
 from talweg.engine.state import rounding
+from talweg.engine.state.debts import without_catch_up
 from talweg.engine.state.frozen import (
     FROZEN_POSITIONS,
     FROZEN_WEIGHTS,
@@ -136,23 +137,27 @@ class Storage:
         saved = [store[str(position)] for position in range(sum(map(str.isdigit, keys)))]
         if saved and len(saved) == len(self.before_build) and not np.any(saved[0]):
             variables = self.before_build  # it was saved before its first step
-        if FROZEN_POSITIONS in keys:
-            of_trainable = without_places(saved, store[FROZEN_POSITIONS])
-            saved = of_trainable if len(of_trainable) == len(variables) else saved
-        shapes = [tuple(value.shape) for value in saved]
-        has_scaler = shapes[:4] == [()] * 4 and not _difference(shapes[4:], variables)
-        if not has_scaler and (difference := _difference(shapes, variables)):
+        frozen = store[FROZEN_POSITIONS] if FROZEN_POSITIONS in keys else []
+        # `catch_up` can be turned on for a run that was saved without it.
+        for filled in (variables, without_catch_up(variables)):
+            if (values := _fitting(saved, frozen, filled)) is not None:
+                break
+        else:
             self._notices.warn(
-                f"The saved optimizer state was not loaded, as it does not fit: {difference}"
+                "The saved optimizer state was not loaded, as it does not fit: "
+                f"{_difference(saved, variables)}"
             )
             return False
+        by_variable = dict(zip(map(id, filled), values[len(values) - len(filled) :], strict=True))
         with nullcontext() if _APART in keys else own_writes():
-            for variable, value in zip(variables, saved[4 * has_scaler :], strict=True):
+            for variable in variables:
+                if (value := by_variable.get(id(variable))) is None:
+                    value = np.zeros(variable.shape)
                 variable.assign(rounding.converted(value, variable.dtype))
         if _APART not in keys:
             report_load(variables)
         self._load_named_state(store)
-        if has_scaler:
+        if len(values) > len(filled):
             self._notices.warn(_SCALER_LOST)
         return True
 
@@ -166,7 +171,16 @@ def _checksums(weights: list[Variable]) -> list[int]:
     return [zlib.crc32(row_hashes(each).data) for each in rows]
 
 
-def _difference(shapes: list[tuple[int, ...]], variables: list[Variable]) -> str | None:
+def _fitting(saved: list[Any], frozen: Any, variables: list[Variable]) -> list[Any] | None:
+    """The values for these variables, after four of Keras's scaler if it has stored them."""
+    of_trainable = without_places(saved, frozen)
+    saved = of_trainable if len(of_trainable) == len(variables) else saved
+    has_scaler = not any(x.shape for x in saved[:4]) and len(saved) == len(variables) + 4
+    return None if _difference(saved[4 * has_scaler :], variables) else saved
+
+
+def _difference(saved: list[Any], variables: list[Variable]) -> str | None:
+    shapes = [tuple(value.shape) for value in saved]
     if len(shapes) != len(variables):
         return f"it has {len(shapes)} variables, and the optimizer has {len(variables)}."
     for shape, variable in zip(shapes, variables, strict=True):

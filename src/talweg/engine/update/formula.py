@@ -8,6 +8,7 @@ from typing import NamedTuple
 from talweg.backend import Tensor, native
 from talweg.engine.rule import Rule
 from talweg.engine.step import DECAY_SHARE, FINAL_SCALE, RATE_SCALE, State, Step, Traits
+from talweg.engine.update.missed_steps import MissedSteps
 
 
 class Formula(NamedTuple):
@@ -17,25 +18,29 @@ class Formula(NamedTuple):
     is_cautious: bool
     traits: Traits
     is_lazy: bool
+    catches_up: bool
     constraint: Callable[[Tensor], Tensor] | None
 
     def __call__(
         self, step: Step, gradient: Tensor, weight: Tensor, state: State
     ) -> tuple[Tensor, State]:
         step = replace(step, traits=self.traits)
-        decayed, scale = weight, step.shared.get(RATE_SCALE)
+        missed = MissedSteps(self.rule, step, state, self.is_cautious) if self.catches_up else None
+        decayed, own_state = missed.made_up(weight) if missed else (weight, state)
         if step.decays and DECAY_SHARE in step.shared:
-            decayed = weight - weight * step.shared[DECAY_SHARE]
-        proposed, new_state = self.rule.rule(gradient, decayed, dict(state), step)
-        if new_state.keys() != state.keys():
-            check_names(self.rule, "rule", "slots", state, new_state, may_add=False)
+            decayed = decayed - decayed * step.shared[DECAY_SHARE]
+        proposed, new_state = self.rule.rule(gradient, decayed, dict(own_state), step)
+        if new_state.keys() != own_state.keys():
+            check_names(self.rule, "rule", "slots", own_state, new_state, may_add=False)
         if self.is_cautious:
             proposed = _cautious(decayed, proposed, gradient, self.is_lazy)
+        if missed:
+            proposed, new_state = missed.moved_ahead(proposed, new_state)
         if FINAL_SCALE in step.shared:
             proposed = proposed + (weight - proposed) * (1 - step.shared[FINAL_SCALE])
         if self.constraint is not None:
             proposed = self.constraint(proposed)
-        if scale is None:
+        if (scale := step.shared.get(RATE_SCALE)) is None:
             return proposed, new_state
         is_held = scale == 0
         kept = {name: native.where(is_held, state[name], new_state[name]) for name in state}

@@ -50,17 +50,26 @@ class StepNumbers:
             self._packed[dtype] = [native.tensor(value, dtype) for value in self._values]
         return self._packed[dtype]
 
-    def packed_for_tables(self, sets: list[int]) -> list[Tensor]:
-        """With groups each table has its own numbers, and so all still share one call."""
+    def packed_for_tables(self, sets: list[int], totals: list[Tensor]) -> list[Tensor]:
+        """With groups or `totals` each table has its own numbers, and all still share one call."""
         numbers = self.packed("float32")
-        if not self.by_set:
+        if not (self.by_set or totals):
             return [native.reshape(x, ()) if len(x.shape) else x for x in numbers]
         places = native.tensor(np.array(sets, "int32"))
         zeros = native.zeros_like(native.tensor(places, "float32"))
+        own = native.unstack(native.tensor(native.stack(totals), "float32"), 1) if totals else []
         return [
             native.take(x, places, 0) if place in self.by_set else x + zeros
             for place, x in enumerate(numbers)
-        ]
+        ] + list(own)
+
+    def of_sets(self, name: str, sets: list[int], dtype: str) -> Tensor:
+        """One of `names`: a vector with an entry for each of `sets`, or a scalar for them all."""
+        place = 2 + self.names.index(name)
+        number = self.packed(dtype)[place]
+        if place not in self.by_set:
+            return number
+        return native.take(number, native.tensor(np.array(sets, "int32")), 0)
 
     def of_set(self, place: int, dtype: str) -> Step:
         if dtype not in self._steps:

@@ -1,7 +1,7 @@
 """One variable with its state, and the two ways to run a rule on it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from talweg._core.variables import is_overwritten
@@ -10,14 +10,18 @@ from talweg.engine.gradients import CheckedRows, Gradient, TouchedRows, along_ro
 from talweg.engine.rule import Slot
 from talweg.engine.state import rounding
 from talweg.engine.state.making import Maker, add_integers
-from talweg.engine.step import State, Step, Traits
+from talweg.engine.step import TABLE_TOTALS, State, Step, Traits
 from talweg.engine.update.formula import Formula
+from talweg.engine.update.numbers import StepNumbers
 from talweg.engine.update.settings import Settings
 
 
 @dataclass(eq=False)
 class Parameter:
-    """`narrow` names the slots that are stored in bfloat16. For `set`, see `GroupScales`."""
+    """`narrow` names the slots that are stored in bfloat16. For `set`, see `GroupScales`.
+
+    A table that catches up has `totals`; see `state/debts.py`.
+    """
 
     variable: Variable
     dtype: str
@@ -27,6 +31,7 @@ class Parameter:
     narrow: list[str] = field(default_factory=list)
     set: int = 0
     ema_average: Variable | None = None
+    totals: Variable | None = None
 
     def __post_init__(self) -> None:
         # Read once: through the variable, each would cost as much as a small tensor's update.
@@ -91,12 +96,14 @@ class Update(NamedTuple):
     Attributes:
         mask: For a dense gradient, what it may change.
         constraint: One that runs with the rule, on the rows that it changes.
+        totals: For a table that catches up, the vector of this update's `TABLE_TOTALS`.
     """
 
     parameter: Parameter
     gradient: Gradient
     mask: Tensor | None
     constraint: Callable[[Tensor], Tensor] | None = None
+    totals: Tensor | None = None
 
     @classmethod
     def of(cls, parameter: Parameter, gradient: Gradient, masks: Mapping[int, Tensor]) -> "Update":
@@ -112,7 +119,15 @@ class Update(NamedTuple):
     def formula(self, settings: Settings) -> Formula:
         traits, constraint = self.parameter.traits, self.constraint
         is_lazy = self.parameter.is_table or isinstance(self.gradient, CheckedRows)
-        return Formula(settings.rule, settings.cautious, traits, is_lazy, constraint)
+        catches_up = self.totals is not None
+        return Formula(settings.rule, settings.cautious, traits, is_lazy, catches_up, constraint)
+
+    def step(self, numbers: StepNumbers, dtype: str) -> Step:
+        step = numbers.of_set(self.parameter.set, dtype)
+        if self.totals is None:
+            return step
+        totals = zip(TABLE_TOTALS, native.unstack(native.tensor(self.totals, dtype)), strict=True)
+        return replace(step, shared=step.shared | dict(totals))
 
     def overwriting_value(self) -> Tensor:
         """For a variable whose "gradient" is its next value."""
@@ -132,7 +147,7 @@ class Update(NamedTuple):
         native.write_rows(parameter.variable, ids, new_weight)
 
     def run_densely(self, formula: Formula, step: Step) -> None:
-        parameter, gradient, mask, _ = self
+        parameter, gradient, mask, *_ = self
         weight = native.tensor(native.read(parameter.variable), parameter.dtype)
         state = parameter.read_state()
         new_weight, new_state = formula(step, gradient, weight, dict(state))

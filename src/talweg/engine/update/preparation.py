@@ -47,7 +47,7 @@ def with_survey(
 
 def _surveyed(rule: Rule, update: Update, step: Step) -> State:
     """A table is surveyed on its touched rows alone, as those are all that the rule sees."""
-    (parameter, gradient, mask, _), ids = update, None
+    (parameter, gradient, mask, *_), ids = update, None
     if isinstance(gradient, TouchedRows):
         ids, gradient = gradient
         mask = along_rows(ids < parameter.shape[0], len(parameter.shape))

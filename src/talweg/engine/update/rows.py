@@ -55,15 +55,15 @@ class RowPlan:
     def run(self, updates: list[Update], numbers: StepNumbers) -> None:
         for job, places, sets, are_merged in self._calls:
             gradients = [updates[place].gradient for place in places]
-            kernels.update(job, gradients, numbers.packed_for_tables(sets), are_merged)
+            totals = [x for place in places if (x := updates[place].totals) is not None]
+            kernels.update(job, gradients, numbers.packed_for_tables(sets, totals), are_merged)
 
 
 def plan_for(
     updates: list[Update], numbers: StepNumbers, settings: Settings, plans: Plans, notices: Notices
 ) -> RowPlan:
     def loaded(update: Update) -> Traced | str:
-        step = numbers.of_set(update.parameter.set, "float32")
-        traced = _trace(update.parameter, update.formula(settings), step)
+        traced = _trace(update.parameter, update.formula(settings), update.step(numbers, "float32"))
         if not isinstance(traced, str) and (failure := kernels.why_not_compiled(traced.program)):
             warn_of_failure(failure, notices)
             return failure

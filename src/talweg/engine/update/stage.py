@@ -23,9 +23,11 @@ from talweg.engine.gradients import (
     map_values,
     rows_or_dense,
 )
+from talweg.engine.state.debts import DebtKeeper, Debts
 from talweg.engine.step import RATE_SCALE, State, Step
 from talweg.engine.tables import TablePath
 from talweg.engine.update import dense, ema, rows
+from talweg.engine.update.catching_up import with_totals
 from talweg.engine.update.constraints import RowConstraints
 from talweg.engine.update.numbers import StepNumbers
 from talweg.engine.update.parameter import Parameter, Update
@@ -57,6 +59,13 @@ class RuleStage(Stage):
         self.accumulation: Accumulation | None = None
         self._plans = Plans()
         self._refusals: dict[Parameter, str | None] = {}  # why no kernel made the latest update
+
+    def watch_tables(self) -> None:
+        """From here on, it notices when something else sets one."""
+        self.constraints.start(self.tables())
+        parameters = self.parameters.values()
+        debts = [Debts(p.variable, p.slots, p.totals) for p in parameters if p.totals is not None]
+        self._debt_keeper = DebtKeeper(self._counter, debts) if debts else None
 
     def _parameter_of(self, variable: Variable) -> Parameter:
         known = self.parameters.get(id(variable))
@@ -156,6 +165,7 @@ class RuleStage(Stage):
 
     def _run_rule(self, updates: list[Update], context: Context) -> frozenset[int]:
         numbers, scalars = self._numbers(updates, context)
+        updates = with_totals(updates, numbers, context.masks, self.dtype)
         self._plans.follow(self.settings.snapshot)
         left = self._run_kernels(updates, numbers)
         written: frozenset[int] = frozenset()
@@ -217,10 +227,7 @@ class RuleStage(Stage):
         for update in left:
             is_by_rows = isinstance(update.gradient, TouchedRows)
             run = update.run_on_rows if is_by_rows else update.run_densely
-            run(
-                update.formula(settings),
-                numbers.of_set(update.parameter.set, update.parameter.dtype),
-            )
+            run(update.formula(settings), update.step(numbers, update.parameter.dtype))
         return written
 
     def _run_unless_held(self, updates: list[Update], numbers: StepNumbers) -> None:

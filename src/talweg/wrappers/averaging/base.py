@@ -17,12 +17,12 @@ from talweg.engine.chain.stage import Stage
 from talweg.engine.facade import compat
 from talweg.engine.gradients import Pairs
 from talweg.engine.options import checked_jit_compile
+from talweg.engine.state.following import restart_copies
 from talweg.engine.state.making import add_integer_a_row
 from talweg.engine.state.waiting import NamedState
 from talweg.wrappers.averaging.stage import Averaging, AveragingStage
 from talweg.wrappers.averaging.weight_average import Average
 from talweg.wrappers.base import OptimizerWrapper
-from talweg.wrappers.following import restart_copies
 from talweg.wrappers.nesting import unwrapped
 
 

@@ -11,11 +11,11 @@ from talweg.engine.chain.context import Context, Outcome, SharedAverages
 from talweg.engine.chain.merging import standardize, why_no_kernel
 from talweg.engine.chain.stage import Stage, Supplies
 from talweg.engine.gradients import Pairs, TouchedRows, values_of
+from talweg.engine.state.following import Follower, overwrite
 from talweg.engine.update.plans import Plans
 from talweg.engine.update.rows import warn_of_failure
 from talweg.wrappers.averaging.non_trainable import NonTrainableValues
 from talweg.wrappers.averaging.weight_average import Average, Share, blend_kernel, settle_by_kernel
-from talweg.wrappers.following import Follower, overwrite
 
 
 class Averaging(NamedTuple):

@@ -1,4 +1,4 @@
-"""Keeping a wrapper's copies of the weights true when someone else sets or freezes a weight."""
+"""Keeping state that goes with the weights true when someone else sets or freezes a weight."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
@@ -29,7 +29,7 @@ class Follower(Watcher):
     until the optimizer is next called.
 
     Args:
-        keeper: A wrapper's stage.
+        keeper: A wrapper's stage, or the `DebtKeeper` of a rule's.
         weights: Those that it has copies of.
         copies: For each weight, the variables that the keeper would write on its account.
     """
