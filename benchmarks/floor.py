@@ -33,6 +33,8 @@ def make_model(kind, tables, rows, width, stock=False, kernels=True):
         "floor": keras.optimizers.Adam,
         "keras": keras.optimizers.Adam,
         "adam": lambda: optimizers.LazyAdam(**options),
+        "decayed": lambda: optimizers.AdamW(lazy=True, **options),
+        "caught up": lambda: optimizers.AdamW(lazy=True, catch_up=True, **options),
         "clipped": lambda: optimizers.LazyAdam(global_clipnorm=1.0, **options),
         "grouped": lambda: optimizers.LazyAdam(groups=scaled, **options),
         "averaged": lambda: optimizers.MovingAverage(optimizers.LazyAdam(**options), **options),
@@ -158,6 +160,12 @@ def report_groups(backend, name, rounds):
     verdict("24 groups / LazyAdam", ratio(turns, "24 groups", "LazyAdam"), 1.1)
 
 
+def report_catching_up(backend, name, rounds):
+    entries = {"lazy AdamW": {"kind": "decayed"}, "with catch_up": {"kind": "caught up"}}
+    turns = run_race(f"{name}, catching up", backend, WORKLOADS[name], entries, rounds)
+    verdict("with catch_up / lazy AdamW", ratio(turns, "with catch_up", "lazy AdamW"), 1.15)
+
+
 def report_stock(backend, name, rounds):
     """With Keras's own layer throughout, so that only the optimizer differs."""
     entries = {
@@ -188,6 +196,7 @@ REPORTS = {
     "large": (report_large, 3),
     "variants": (report_variants, 3),
     "groups": (report_groups, 9),
+    "catch-up": (report_catching_up, 9),
     "stock": (report_stock, 5),
     "first-step": (report_first_step, 0),
 }

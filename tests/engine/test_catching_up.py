@@ -183,8 +183,7 @@ def test_after_millions_of_steps(start):
     apply = compiled_apply(optimizer, [table], xla=False)
     state = {v.name.partition("catch_up_")[2]: v for v in optimizer.variables}
     state["totals"].assign(np.array([[start, 100.0, 0.0]]))
-    state["touched_at"].assign(np.full((ROWS, 1), start))
-    state["decayed_to"].assign(np.full((ROWS, 1), 100.0))
+    state["notes"].assign(np.tile([start, 0.0, 100.0], (ROWS, 1)))
     for gradient in gradients:
         apply([as_rows(gradient)])
     expected = by_numpy("SGD", {"momentum": 0.8, "weight_decay": 3e-4}, gradients)

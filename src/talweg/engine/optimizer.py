@@ -25,8 +25,8 @@ from talweg.engine.options import (
     checked_learning_rate,
     checked_options,
 )
-from talweg.engine.rule import Rule, Slot
-from talweg.engine.state import debts
+from talweg.engine.rule import Rule
+from talweg.engine.state.debts import Debts
 from talweg.engine.state.waiting import NamedState
 from talweg.engine.update import ema
 from talweg.engine.update.missed_steps import has_idle
@@ -232,19 +232,12 @@ class RuleOptimizer(Rule, RowAwareOptimizer):
         for parameter, place in zip(self._parameters, sets, strict=True):
             parameter.set = place
         trained = [p for p in new if not p.is_overwritten]
-        wanted = [self.slots_of(p.variable, p.traits) | self._debt_slots(p) for p in trained]
+        wanted = [self.slots_of(p.variable, p.traits) for p in trained]
         for place, name in self._in_stored_order(wanted):
             trained[place].add_slot(self, name, wanted[place][name], self.state_dtype)
-        for table in filter(self._debt_slots, trained):
-            shape = debts.TOTALS_SHAPE
-            table.totals = self.add_slot(table.variable, debts.TOTALS, 0.0, shape, stage.dtype)
+        for table in [p for p in new if p.is_table and self.catch_up]:
+            table.debts = Debts.added_to(self, table.variable, stage.dtype)
         native.share_rows([parameter.variable for parameter in new if parameter.is_table])
-
-    def _debt_slots(self, parameter: Parameter) -> dict[str, Slot]:
-        if not (self.catch_up and parameter.is_table):
-            return {}
-        one_a_row = Slot(shape=(parameter.shape[0], *[1] * (len(parameter.shape) - 1)))
-        return dict.fromkeys(debts.ROW_SLOTS, one_a_row)
 
     def _in_stored_order(self, slots: Sequence[Collection[str]]) -> list[tuple[int, str]]:
         """From each variable's slot names to the order of all, as (the variable's place, name)."""

@@ -44,12 +44,15 @@ class Program(NamedTuple):
 
     Attributes:
         results: For each column, the node of its new value.
+        fields: So many of the last columns, each of one value a row, lie side by side in one
+            buffer. A row then waits for one fetch from memory for them all.
     """
 
     nodes: tuple[Node, ...]
     gradient: Extent
     columns: tuple[Extent, ...]
     results: tuple[int, ...]
+    fields: int = 0
 
     def count_of(self, kind: str) -> int:
         """How many inputs of the kind "number" or "constant" it must be given."""
@@ -170,7 +173,7 @@ class Recorder:
         total = self._add(Node("row_sum", Extent.ROW, (value.place,)), shape)
         return self.apply("divide", total, self._width) if is_mean else total
 
-    def finish(self, results: Sequence[Operand]) -> Traced:
+    def finish(self, results: Sequence[Operand], fields: int = 0) -> Traced:
         """Leave out what the new values of the columns do not need."""
         values = list(map(self.value, results))
         if [value.shape for value in values] != [column.shape for column in self._columns]:
@@ -186,6 +189,7 @@ class Recorder:
             self._gradient,
             tuple(self._nodes[column.place].extent for column in self._columns),
             tuple(moved[value.place] for value in values),
+            fields,
         )
         return Traced(program, tuple(self._constants[: program.count_of("constant")]))
 

@@ -90,15 +90,18 @@ class UpdateRows:
     is_in_place = True
 
     def __init__(self, program: Program) -> None:
-        self._program, self.output_count = program, len(program.columns)
+        self._program = program
+        self._apart = program.columns[: len(program.columns) - program.fields]
+        self.output_count = len(self._apart) + bool(program.fields)
         self.number_count = program.count_of("number")
         self.constant_count = program.count_of("constant")
 
     def fits(self, table: Table) -> Int:
         widths: dict[Extent, Int | int] = {Extent.ROW: 1, Extent.ENTRY: table.outputs[0].width}
         fits = table.values.width.equals(widths[self._program.gradient])
-        for column, extent in zip(table.outputs, self._program.columns, strict=True):
-            fits &= is_matrix(column, "float32", table.row_count, widths[extent])
+        wanted = [*(widths[extent] for extent in self._apart), self._program.fields]
+        for column, width in zip(table.outputs, wanted[: self.output_count], strict=True):
+            fits &= is_matrix(column, "float32", table.row_count, width)
         return fits
 
     def write(self, call: Call, table: Table, merger: Merger, found: Int) -> None:
@@ -119,6 +122,7 @@ class UpdateRows:
                 with code.when(is_touched | are_merged):
                     row = merger.rows[index]
                     rows = [row_address(column, row) for column in table.outputs]
+                    rows += [rows[-1] + n * FLOAT_SIZE for n in range(1, self._program.fields)]
                     arithmetic.update(gradient, rows, table.outputs[0].width)
 
 

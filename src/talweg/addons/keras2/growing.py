@@ -94,7 +94,7 @@ class RuleGrowth(Growth[RuleOptimizer]):
         parameters = self._optimizer._parameters
         slots = [parameter.slots for parameter in parameters]
         ordered = [slots[place][name] for place, name in self._optimizer._in_stored_order(slots)]
-        return ordered + [each.totals for each in parameters if each.totals is not None]
+        return ordered + [v for p in parameters if p.debts for v in (p.debts.notes, p.debts.totals)]
 
 
 class LookaheadGrowth(Growth[Lookahead]):

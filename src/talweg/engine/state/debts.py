@@ -5,29 +5,32 @@ the sum of `-log(1 - share)` over their decays. Each row notes where both stood 
 All are floats, so that they pass through a row kernel like any other state.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from talweg._core.keras_hooks.watching import own_writes, watchers_of
 from talweg._core.variables import name_of
 from talweg.backend import Tensor, Variable, native
+from talweg.engine.gradients import along_rows
 from talweg.engine.state.following import Follower
+from talweg.engine.state.making import Maker
+from talweg.engine.step import State
 
-TOUCHED_AT, MOVED_AHEAD, DECAYED_TO = ROW_SLOTS = (
+TOUCHED_AT, MOVED_AHEAD, DECAYED_TO = FIELDS = (
     "catch_up_touched_at",
     "catch_up_moved_ahead",
     "catch_up_decayed_to",
 )
-TOTALS = "catch_up_totals"
-TOTALS_SHAPE = (1, 3)  # so that nothing takes it for a row of a small table each
+"""What a row notes. One variable holds all three, so that a kernel fetches them at once."""
 
+_NOTES, _TOTALS = "catch_up_notes", "catch_up_totals"
 _TURN = 2.0**24  # the clock starts again where float32 would stop counting
 _LARGEST_SHARE = 1 - 2.0**-24
 
 
 def is_of_catch_up(name: str) -> bool:
     """Of a variable's name. A file may lack these, as all zeros say that nothing is owed."""
-    return name.endswith((*ROW_SLOTS, TOTALS))
+    return name.endswith((_NOTES, _TOTALS))
 
 
 def without_catch_up(variables: Sequence[Variable]) -> list[Variable]:
@@ -65,26 +68,40 @@ class Debts(NamedTuple):
     """Those of one table."""
 
     table: Variable
-    slots: Mapping[str, Variable]
+    notes: Variable
     totals: Variable
 
-    def variables(self) -> list[Variable]:
-        return [*(self.slots[name] for name in ROW_SLOTS), self.totals]
+    @classmethod
+    def added_to(cls, maker: Maker, table: Variable, totals_dtype: str) -> "Debts":
+        notes = maker.add_slot(table, _NOTES, shape=(table.shape[0], len(FIELDS)))
+        # A matrix, so that nothing takes it for one number a row of a table of three.
+        return cls(table, notes, maker.add_slot(table, _TOTALS, 0.0, (1, 3), totals_dtype))
+
+    def read(self, ids: Tensor | None = None) -> State:
+        """All rows' notes, or those of `ids`, each shaped to broadcast against the rows."""
+        notes = native.read(self.notes) if ids is None else native.read_rows(self.notes, ids)
+        fields = (along_rows(x, len(self.table.shape)) for x in native.unstack(notes, axis=1))
+        return dict(zip(FIELDS, fields, strict=True))
+
+    def write(self, state: State, ids: Tensor | None = None) -> None:
+        fields = native.stack([native.reshape(state[name], (-1,)) for name in FIELDS])
+        notes = native.einsum("fr->rf", fields)
+        if ids is None:
+            native.write(self.notes, notes)
+        else:
+            native.write_rows(self.notes, ids, notes)
 
     def forgive(self, rows: Tensor | None = None) -> None:
         """These rows, or all, move no more for the steps so far. Their state still fades."""
-        touched_at = native.read(self.slots[TOUCHED_AT])
-        totals = native.cast_like(native.reshape(native.read(self.totals), (3,)), touched_at)
-        clock, decay, _ = native.unstack(totals)
-        paid = {
-            MOVED_AHEAD: steps_since(touched_at, clock),
-            DECAYED_TO: native.zeros_like(touched_at) + decay,
-        }
-        for name, value in paid.items():
-            if rows is not None:
-                mask = native.reshape(rows, tuple(touched_at.shape))
-                value = native.where(mask, value, native.read(self.slots[name]))
-            native.write(self.slots[name], value)
+        notes = self.read()
+        totals = native.cast_like(native.read(self.totals), notes[TOUCHED_AT])
+        clock, decay, _ = native.unstack(native.reshape(totals, (3,)))
+        gaps = steps_since(notes[TOUCHED_AT], clock)
+        paid = {MOVED_AHEAD: gaps, DECAYED_TO: native.zeros_like(gaps) + decay}
+        if rows is not None:
+            mask = along_rows(rows, len(self.table.shape))
+            paid = {name: native.where(mask, paid[name], notes[name]) for name in paid}
+        self.write(notes | paid)
 
 
 class DebtKeeper:
@@ -92,7 +109,7 @@ class DebtKeeper:
 
     def __init__(self, counter: Variable, debts: Sequence[Debts]) -> None:
         self._counter, self.debts = counter, {id(each.table): each for each in debts}
-        tables, copies = [each.table for each in debts], [each.variables() for each in debts]
+        tables, copies = [d.table for d in debts], [[d.notes, d.totals] for d in debts]
         self._follower = _DebtFollower(self, tables, copies)
 
     def call_counter(self) -> Variable:

@@ -15,7 +15,7 @@ def with_totals(
     updates: list[Update], numbers: StepNumbers, masks: Mapping[int, Tensor], dtype: str
 ) -> list[Update]:
     """Advance the totals of the tables that catch up, and give their updates what rows need."""
-    tables = [update.parameter for update in updates if update.parameter.totals is not None]
+    tables = [update.parameter for update in updates if update.parameter.debts]
     if not tables:
         return updates
     decays = [table.traits.get("decays", True) for table in tables]
@@ -36,6 +36,6 @@ def with_totals(
             is_other = vector([each is not table for each in tables])
             moves = moves * native.maximum(is_other, native.cast_like(has_gradient, moves))
     share = numbers.of_sets(DECAY_SHARE, sets, dtype) if DECAY_SHARE in numbers.names else 0.0
-    totals = debts.advance([table.totals for table in tables], moves, vector(decays) * share)
-    by_table = dict(zip(tables, totals, strict=True))
+    stored = [table.debts.totals for table in tables if table.debts]
+    by_table = dict(zip(tables, debts.advance(stored, moves, vector(decays) * share), strict=True))
     return [update._replace(totals=by_table.get(update.parameter)) for update in updates]

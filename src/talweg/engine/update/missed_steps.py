@@ -5,7 +5,7 @@ from typing import NamedTuple
 from talweg._core.subclasses import overrides, owner_of, per_class
 from talweg.backend import Tensor, native
 from talweg.engine.rule import Rule
-from talweg.engine.state.debts import DECAYED_TO, MOVED_AHEAD, ROW_SLOTS, TOUCHED_AT, steps_since
+from talweg.engine.state.debts import DECAYED_TO, FIELDS, MOVED_AHEAD, TOUCHED_AT, steps_since
 from talweg.engine.step import CLOCK, DECAY_AFTER, DECAY_BEFORE, State, Step
 
 
@@ -25,7 +25,7 @@ class MissedSteps(NamedTuple):
     difference is made up for later.
 
     Attributes:
-        stored: The rows' state, with the engine's own slots.
+        stored: The rows' state, with their notes.
         is_cautious: Then a row without a gradient does not move.
     """
 
@@ -51,7 +51,7 @@ class MissedSteps(NamedTuple):
 
     def made_up(self, weight: Tensor) -> tuple[Tensor, State]:
         """The weight and the rule's state, as dense updates would have left them."""
-        own = {name: value for name, value in self.stored.items() if name not in ROW_SLOTS}
+        own = {name: value for name, value in self.stored.items() if name not in FIELDS}
         move, state = self._idle(own, self._gap())
         if move is not None:
             weight = weight + (move - self._idle(own, self.stored[MOVED_AHEAD])[0])

@@ -9,6 +9,7 @@ from talweg.backend import Tensor, Variable, native
 from talweg.engine.gradients import CheckedRows, Gradient, TouchedRows, along_rows
 from talweg.engine.rule import Slot
 from talweg.engine.state import rounding
+from talweg.engine.state.debts import Debts
 from talweg.engine.state.making import Maker, add_integers
 from talweg.engine.step import TABLE_TOTALS, State, Step, Traits
 from talweg.engine.update.formula import Formula
@@ -18,10 +19,7 @@ from talweg.engine.update.settings import Settings
 
 @dataclass(eq=False)
 class Parameter:
-    """`narrow` names the slots that are stored in bfloat16. For `set`, see `GroupScales`.
-
-    A table that catches up has `totals`; see `state/debts.py`.
-    """
+    """`narrow` names the slots that are stored in bfloat16. For `set`, see `GroupScales`."""
 
     variable: Variable
     dtype: str
@@ -31,7 +29,7 @@ class Parameter:
     narrow: list[str] = field(default_factory=list)
     set: int = 0
     ema_average: Variable | None = None
-    totals: Variable | None = None
+    debts: Debts | None = None
 
     def __post_init__(self) -> None:
         # Read once: through the variable, each would cost as much as a small tensor's update.
@@ -57,8 +55,12 @@ class Parameter:
         if self._row_layout is None:
             slots = [(name, tuple(slot.shape)) for name, slot in self.slots.items()]
             own = [(name, shape[:1] == self.shape[:1], shape[1:]) for name, shape in slots]
-            self._row_layout = self.shape[1:], *own
+            self._row_layout = self.shape[1:], self.debts is None, *own
         return self._row_layout
+
+    def columns(self) -> list[Variable]:
+        """What an update writes."""
+        return [self.variable, *self.slots.values(), *([self.debts.notes] if self.debts else [])]
 
     def has_room_for(self, wanted: dict[str, Slot]) -> bool:
         shapes = {name: tuple(slot.shape) for name, slot in self.slots.items()}
@@ -73,7 +75,8 @@ class Parameter:
             name: native.read(slot) if ids is None else native.read_rows(slot, ids)
             for name, slot in self.slots.items()
         }
-        return state | {name: rounding.widened(state[name], self.dtype) for name in self.narrow}
+        state |= {name: rounding.widened(state[name], self.dtype) for name in self.narrow}
+        return state | self.debts.read(ids) if self.debts else state
 
     def write_state(self, state: State, ids: Tensor | None = None) -> None:
         for name, slot in self.slots.items():
@@ -82,6 +85,8 @@ class Parameter:
                 native.write(slot, value)
             else:
                 native.write_rows(slot, ids, value)
+        if self.debts:
+            self.debts.write(state, ids)
 
     def storable(self, state: State, ids: Tensor | None, updates: Tensor) -> State:
         if not self.narrow:

@@ -12,6 +12,7 @@ from talweg.backend import Tensor, kernels
 from talweg.backend.row_kernels import RowJob
 from talweg.engine.chain.merging import why_no_kernel
 from talweg.engine.gradients import TouchedRows
+from talweg.engine.state.debts import FIELDS
 from talweg.engine.step import Step
 from talweg.engine.update.formula import Formula
 from talweg.engine.update.numbers import StepNumbers, unpacked
@@ -48,7 +49,7 @@ class RowPlan:
         self._calls = []
         for (program, are_merged), own in alike.items():
             tables = [updates[place].parameter for place in own]
-            columns = [[table.variable, *table.slots.values()] for table in tables]
+            columns = [table.columns() for table in tables]
             job = RowJob(program, constants_of(list(own.values())), columns)
             self._calls.append((job, list(own), [table.set for table in tables], are_merged))
 
@@ -102,19 +103,22 @@ def _trace(parameter: Parameter, formula: Formula, step: Step) -> Traced | str:
         return "`prepare` gives the rule more than scalars"
     if any(shape[:1] != parameter.shape[:1] for shape in shapes):
         return "the rule has state that is not kept by rows"
+    fields = FIELDS if parameter.debts else ()
+    slots = [*parameter.slots, *fields]
+    shapes += [(1,) * len(parameter.shape)] * len(fields)
 
     def function(updates: Tensor, gradient: Tensor, weight: Tensor, *rest: Tensor) -> list[Tensor]:
-        state = dict(zip(parameter.slots, rest, strict=False))
+        state = dict(zip(slots, rest, strict=False))
         own_step = unpacked(rest[len(state) :], names, updates)
         weight, state = formula(own_step, gradient, weight, state)
-        return [weight, *(state[name] for name in parameter.slots)]
+        return [weight, *(state[name] for name in slots)]
 
     def trace(rows: int) -> Traced:
         recorder = Recorder(rows, width)
         inputs = [recorder.gradient((rows, *parameter.shape[1:]))]
         inputs += [recorder.column((rows, *shape[1:])) for shape in shapes]
         inputs += map(recorder.number, range(2 + len(names)))
-        return recorder.finish(kernels.translate(function, recorder, inputs))
+        return recorder.finish(kernels.translate(function, recorder, inputs), len(fields))
 
     width = math.prod(parameter.shape[1:])
     lengths = {width, *(length for shape in shapes for length in shape[1:])}

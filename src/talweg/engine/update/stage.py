@@ -23,7 +23,7 @@ from talweg.engine.gradients import (
     map_values,
     rows_or_dense,
 )
-from talweg.engine.state.debts import DebtKeeper, Debts
+from talweg.engine.state.debts import DebtKeeper
 from talweg.engine.step import RATE_SCALE, State, Step
 from talweg.engine.tables import TablePath
 from talweg.engine.update import dense, ema, rows
@@ -63,8 +63,7 @@ class RuleStage(Stage):
     def watch_tables(self) -> None:
         """From here on, it notices when something else sets one."""
         self.constraints.start(self.tables())
-        parameters = self.parameters.values()
-        debts = [Debts(p.variable, p.slots, p.totals) for p in parameters if p.totals is not None]
+        debts = [parameter.debts for parameter in self.parameters.values() if parameter.debts]
         self._debt_keeper = DebtKeeper(self._counter, debts) if debts else None
 
     def _parameter_of(self, variable: Variable) -> Parameter:
@@ -240,7 +239,7 @@ class RuleStage(Stage):
             shared = dict(step.shared)
             moves = shared.pop(RATE_SCALE) != 0
             run = partial(self._run_plainly, own, StepNumbers(replace(step, shared=shared)), None)
-            native.run_if(moves, run, [v for p, *_ in own for v in (p.variable, *p.slots.values())])
+            native.run_if(moves, run, [v for p, *_ in own for v in p.columns()])
 
     def update_count(self) -> Tensor:
         calls, steps = native.read_counter(self._counter), self.settings.accumulation_steps
