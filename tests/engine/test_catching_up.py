@@ -112,21 +112,31 @@ def test_a_row_that_is_always_touched_gets_the_dense_numbers(make):
 
 
 @pytest.mark.parametrize("decay", [0.0, 0.3])
-def test_adam_s_error_from_its_first_step_on_under_a_schedule(decay):
-    """The manual's bound: a twentieth of how far a row moves, where plain lazy Adam is far off."""
-    rates = list(0.01 * np.linspace(1, 0.1, 300))
-    schedule = keras.optimizers.schedules.PolynomialDecay(0.01, 299, 0.001)
-    expected = by_numpy("Adam", {"weight_decay": decay}, stream(300), rates=rates)
+def test_adam_keeps_to_the_manual_s_bound_under_a_schedule(decay):
+    """For each gap: a row's whole coast, times the shares by which rate and weight change in it."""
+    rates, t = 0.01 * np.linspace(1, 0.1, 300), np.arange(1, 301)
+    corrected = rates * np.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+    model = MaskedDenseModel("Adam", {"weight_decay": decay}, [START])
+    bound, coasts, last = np.zeros_like(START), np.zeros_like(START), np.zeros(ROWS, int)
+    for step, gradient in enumerate(stream(300)):
+        model.rate = rates[step]
+        model.apply([gradient])
+        for row in np.flatnonzero(gradient.any(axis=1)):
+            gap = slice(last[row], step + 1)
+            change = np.ptp(corrected[gap]) + corrected[gap].max() * decay * rates[gap].sum()
+            bound[row] += coasts[row] * change
+            momentum, velocity = (model.slots[0][name][row] for name in "mv")
+            coasts[row], last[row] = 9.05 * np.abs(momentum) / np.sqrt(velocity), step
 
-    def error(**options):
+    def errors(**options):
+        schedule = keras.optimizers.schedules.PolynomialDecay(0.01, 299, 0.001)
         optimizer = optimizers.LazyAdam(schedule, weight_decay=decay, **options)
-        ours = trained(optimizer, stream(300))
-        return np.max(
-            np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected - START, axis=1)
-        )
+        return np.abs(trained(optimizer, stream(300)) - model.weights[0])
 
-    assert error(catch_up=True) < 0.05
-    assert error() > 0.5
+    caught_up, lazy = errors(catch_up=True), errors()
+    assert np.all(caught_up <= bound + 1e-5)
+    assert np.any(lazy > bound + 1e-5)
+    assert caught_up.mean() < lazy.mean() / 5
 
 
 def test_a_row_is_moved_ahead_for_a_gap_like_its_last():

@@ -1,6 +1,13 @@
 """Keras layers."""
 
+from talweg.layers.sampled_softmax import SampledSoftmax
 from talweg.layers.sparse_embedding import SparseEmbedding
 from talweg.missing.layers import NanLinearCombination, ReduceNanMean, ReduceNanSum
 
-__all__ = ["NanLinearCombination", "ReduceNanMean", "ReduceNanSum", "SparseEmbedding"]
+__all__ = [
+    "NanLinearCombination",
+    "ReduceNanMean",
+    "ReduceNanSum",
+    "SampledSoftmax",
+    "SparseEmbedding",
+]
