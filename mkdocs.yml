@@ -15,6 +15,8 @@ nav:
       - migrating.md
   - Topics:
       - lazy.md
+      - catching-up.md
+      - sampled-softmax.md
       - kernels.md
       - optimizers.md
       - choosing.md

@@ -46,16 +46,16 @@ class SASRec(keras.Model):
         self.softmax = talweg.layers.SampledSoftmax(self.items, sampled)
 
     def queries(self, history):
-        x = self.dropout(self.items(history) * WIDTH**0.5 + self.places[: history.shape[1]])
+        x = self.dropout(self.items(history) * WIDTH**0.5 + self.places[: ops.shape(history)[1]])
         for block in self.blocks:
             x = block(x)
         return self.norm(x)
 
-    def call(self, inputs):
+    def call(self, inputs, training=False):
         history, following = inputs
-        return self.softmax(self.queries(history), following)
+        return self.softmax(self.queries(history), following, training=training)
 
-    def compute_loss(self, x, y, y_pred, **_):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
         # Over a fixed number, so that a label counts alike in batches of short and long histories.
         return ops.sum(y_pred) / (6 * USERS_A_BATCH)
 

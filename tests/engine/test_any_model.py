@@ -67,6 +67,33 @@ def test_rows_are_found_and_give_the_numbers_of_keras_s_sgd(name):
     assert set(paths) <= {"kernel", "rows"}
 
 
+def embedding_with_padding(table, ids):
+    import torch
+
+    return torch.nn.functional.embedding(ids, table, padding_idx=int(ids[0, 0]))
+
+
+@pytest.mark.stack
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize(
+    ("look_up", "is_fast"),
+    [
+        (lambda table, ids: table[ids], True),
+        (lambda table, ids: table[-1 - ids.long(), :], True),
+        (embedding_with_padding, True),
+        (lambda table, ids: table[ids[..., None], ids[..., None] % 4 + 0 * ids.new_ones(4)], False),
+    ],
+)
+def test_torch_s_other_ways_to_look_rows_up(look_up, is_fast):
+    class Own(Embedding):
+        def call(self, ids):
+            return look_up(self.embeddings.value, ids)
+
+    model = small_model(lazy(), Own)
+    assert_close(fit(model), fit(small_model(keras.optimizers.SGD(0.125), Own)))
+    assert (model.optimizer.table_paths()[0].path != "whole") == is_fast
+
+
 @pytest.mark.stack
 @pytest.mark.backend("tensorflow")
 @pytest.mark.parametrize("options", [{}, {"jit_compile": False, "gradient_accumulation_steps": 2}])

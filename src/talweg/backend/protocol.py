@@ -17,7 +17,8 @@ KERAS_LOSS_SCALER_CURE = (
     "compile with `talweg.optimizers.LossScaleOptimizer(optimizer)`."
 )
 OTHER_USE = (
-    "the loss uses it for more than lookups, as tied weights do. Untie it, or train it densely."
+    "the loss uses it for more than lookups, as tied weights do. For a softmax over its rows, "
+    "sample them with `talweg.layers.SampledSoftmax`, called with `training=True`."
 )
 CAST_WHOLE = "mixed precision casts it whole for each lookup. Create it with `autocast=False`."
 

@@ -15,6 +15,7 @@ from talweg.backend.torch import replicas
 from talweg.backend.torch.rows import sparse_gradient
 
 _NO_PADDING = (-1, 2**64 - 1)
+_ID_DTYPES = (torch.int32, torch.int64)  # any other index is a mask
 _OTHER_USES = {
     "ToCopyBackward0": CAST_WHOLE,
     "CompiledFunctionBackward": "`torch.compile` hides its lookups. Use "
@@ -40,14 +41,14 @@ def divert_lookups(loss: Tensor, tables: Mapping[int, Tensor], own: type) -> dic
         table = accumulator.variable
         if isinstance(node, own):
             continue
-        if (ids := _looked_up_ids(node)) is None:
+        if (lookup := _lookup_of(node, len(table))) is None:
             is_in_our_layer = id(table) in with_own  # whose lookups the compiler does not hide
             named = None if is_in_our_layer else _OTHER_USES.get(node.name())
             reasons[id(table)] = named or OTHER_USE
         elif _has_other_hooks(table):
             reasons[id(table)] = _IS_HOOKED
         else:
-            node.register_prehook(partial(_take_rows, accumulator, ids, reasons))
+            node.register_prehook(partial(_take_rows, accumulator, *lookup, reasons))
     return reasons
 
 
@@ -65,12 +66,18 @@ def _uses(loss: Tensor, tables: Mapping[int, Tensor]) -> Iterator[tuple[Any, Any
                 pending.append(source)
 
 
-def _looked_up_ids(node: Any) -> Tensor | None:
+def _lookup_of(node: Any, row_count: int) -> tuple[Tensor, int | None] | None:
+    """Its ids, and the one among them that is padding, and so gets no gradient."""
     name = node.name()
     if name == "IndexSelectBackward0" and node._saved_dim == 0:
-        return node._saved_index
-    if name == "EmbeddingBackward0" and node._saved_padding_idx in _NO_PADDING:
-        return None if node._saved_scale_grad_by_freq else node._saved_indices
+        return node._saved_index, None
+    if name == "EmbeddingBackward0" and not node._saved_scale_grad_by_freq:
+        padding = node._saved_padding_idx
+        return node._saved_indices, None if padding in _NO_PADDING else padding
+    if name == "IndexBackward0":
+        ids, *others = node._saved_indices
+        if ids is not None and ids.dtype in _ID_DTYPES and all(x is None for x in others):
+            return torch.where(ids < 0, ids + row_count, ids), None
     return None
 
 
@@ -80,7 +87,9 @@ def _has_other_hooks(table: Tensor) -> bool:
     return not replicas.may_be_sparse(table) or hooks > replicas.has_hook(table)
 
 
-def _take_rows(accumulator: Any, ids: Tensor, reasons: dict[int, str], upstream: Any) -> Any:
+def _take_rows(
+    accumulator: Any, ids: Tensor, padding: int | None, reasons: dict[int, str], upstream: Any
+) -> Any:
     table = accumulator.variable
     if upstream[0] is None:
         return None
@@ -88,7 +97,9 @@ def _take_rows(accumulator: Any, ids: Tensor, reasons: dict[int, str], upstream:
         reasons[id(table)] = _NOT_BY_BACKWARD
         return None
     rows = upstream[0].reshape(ids.numel(), *table.shape[1:])
-    gradient = replicas.shared(table, sparse_gradient(ids, rows, table.shape))
+    if padding is not None:
+        rows = rows.masked_fill(ids.reshape(-1, 1) == padding, 0)
+    gradient = replicas.shared(table, sparse_gradient(ids.to(rows.device), rows, table.shape))
     # The upstream rows may be another tensor's gradient too, and users change a `grad` in place.
     table.grad = gradient.clone() if table.grad is None else table.grad + gradient
     return (None,)
