@@ -19,11 +19,16 @@ LENGTHS = (3, 5, 9, 18, 50)
 KINDS = {"dense": {}, "lazy": {"lazy": "items"}, "caught-up": {"lazy": "items", "catch_up": True}}
 
 
+def small():
+    return keras.initializers.RandomNormal(stddev=0.02)
+
+
 class Block(layers.Layer):
     def __init__(self):
         super().__init__()
-        self.attention = layers.MultiHeadAttention(1, WIDTH)
-        self.hidden, self.out = layers.Dense(WIDTH, "relu"), layers.Dense(WIDTH)
+        self.attention = layers.MultiHeadAttention(1, WIDTH, kernel_initializer=small())
+        self.hidden = layers.Dense(WIDTH, "relu", kernel_initializer=small())
+        self.out = layers.Dense(WIDTH, kernel_initializer=small())
         self.norms = [layers.LayerNormalization() for _ in range(2)]
         self.dropout, self.supports_masking = layers.Dropout(DROPOUT), True
 
@@ -38,9 +43,10 @@ class SASRec(keras.Model):
 
     def __init__(self, item_count, sampled):
         super().__init__()
-        small = keras.initializers.RandomNormal(stddev=0.02)
-        self.items = layers.Embedding(item_count, WIDTH, small, mask_zero=True, name="items")
-        self.places = self.add_weight(shape=(LENGTHS[-1], WIDTH), initializer=small, name="places")
+        self.items = layers.Embedding(item_count, WIDTH, small(), mask_zero=True, name="items")
+        self.places = self.add_weight(
+            shape=(LENGTHS[-1], WIDTH), initializer=small(), name="places"
+        )
         self.dropout, self.norm = layers.Dropout(DROPOUT), layers.LayerNormalization()
         self.blocks = [Block() for _ in range(BLOCKS)]
         self.softmax = talweg.layers.SampledSoftmax(self.items, sampled)

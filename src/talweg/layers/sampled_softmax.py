@@ -218,7 +218,8 @@ class SampledSoftmax(keras.layers.Layer):
         return scores, ids
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
+        return {
+            **super().get_config(),
             "embedding": keras.saving.serialize_keras_object(self.embedding),
             "num_sampled": self.num_sampled,
             "frequencies": None if self.frequencies is None else self.frequencies.tolist(),

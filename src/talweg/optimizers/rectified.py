@@ -190,4 +190,4 @@ class AdaBelief(RectifiedAdam):
     def second_moment(self, velocity: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
         return super().second_moment(velocity, gradient - momentum, momentum) + self.epsilon
 
-    idle = Rule.idle  # its second moment goes on growing with the first
+    idle: Any = Rule.idle  # its second moment goes on growing with the first
