@@ -1,5 +1,6 @@
 """How close lazy training comes to the floor, which is the same model with its tables frozen."""
 
+import math
 import os
 import statistics
 import sys
@@ -79,6 +80,23 @@ def time_first_step(model, x, y):
     print(time.perf_counter() - start, flush=True)
 
 
+def move_to_huge_pages(model, x, y):
+    """A run takes half a minute to get there, so this one moves a page at each step."""
+    import keras
+
+    from talweg.kernels import huge_pages
+
+    def hurry(batch, logs):
+        huge_pages.SCHEDULE[0] = 0
+
+    model.fit(x, y, BATCH, shuffle=False, verbose=0)
+    time.sleep(1)  # nothing moves in the first second
+    numbers = sum(math.prod(v.shape) for v in (*model.weights, *model.optimizer.variables))
+    epochs = math.ceil(4 * numbers / 2**21 / (len(y) / BATCH))
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=hurry)]
+    model.fit(x, y, BATCH, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
+
+
 def measure(kind, tables, rows, width, steps, zipf=False, cache=None, pages=True, **variant):
     if kind == "fbgemm":
         run_fbgemm(tables, rows, width, steps, zipf)
@@ -90,8 +108,10 @@ def measure(kind, tables, rows, width, steps, zipf=False, cache=None, pages=True
     if cache:
         os.environ["TALWEG_CACHE_DIR"] = cache
         time_first_step(model, x, y)
-    else:
-        fit_in_turns(model, x, y, BATCH)
+        return
+    if pages and variant.get("kernels", True) and kind not in ("floor", "keras"):
+        move_to_huge_pages(model, x, y)
+    fit_in_turns(model, x, y, BATCH)
 
 
 def run_race(title, backend, workload, entries, rounds):

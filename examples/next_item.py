@@ -113,7 +113,7 @@ def main():
     parser.add_argument("--kind", choices=KINDS, default="caught-up", help="of AdamW")
     parser.add_argument("--weight-decay", type=float, default=0.0)
     parser.add_argument("--sampled", type=int, default=3000, help="negatives for each batch")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=9)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     keras.utils.set_random_seed(arguments.seed)
