@@ -195,10 +195,17 @@ def test_the_draws_resume_exactly(tmp_path):
     assert_identical(run(tmp_path / "killed"), run(tmp_path / "unbroken"))
 
 
+def quantized():
+    layer = new_layer()
+    layer.embedding.quantize("int8")
+    return layer
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
         (lambda: SampledSoftmax(keras.layers.Dense(2), 5), "a `keras.layers.Embedding`"),
+        (lambda: quantized().top_k(QUERIES, 1), "cannot be quantized.*int8"),
         (lambda: new_layer(num_sampled=0), "num_sampled=0"),
         (lambda: new_layer([1, 2]), r"30 rows.*shape=\(2,\)"),
         (lambda: new_layer(COUNTS - 3), r"frequencies\[0\]=-2"),

@@ -132,6 +132,11 @@ class SampledSoftmax(keras.layers.Layer):
         return ops.reshape(ops.cast(queries, self.compute_dtype), (-1, self.embedding.output_dim))
 
     def _rows_of(self, ids: Tensor) -> Tensor:
+        if mode := self.embedding.quantization_mode:
+            raise ValueError(
+                f"{self.name!r} reads the table itself, so that cannot be quantized. "
+                f"Received: quantization_mode={mode!r}"
+            )
         table = self.embedding.embeddings  # with LoRA, a product
         is_plain = isinstance(table, keras.Variable)
         rows = native.lookup(table, ids) if is_plain else ops.take(table, ids, axis=0)
