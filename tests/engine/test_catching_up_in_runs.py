@@ -19,6 +19,8 @@ from talweg import Rows
 from talweg.checkpoints import ModelSaver
 from talweg.optimizers import SGD, LazyAdam, MovingAverage, Partition, SkipNonFinite
 
+pytestmark = pytest.mark.full("jax", "tensorflow")
+
 
 def row(number, value=1.0):
     return [Rows(tensor([number], "int32"), tensor([[value]]))]

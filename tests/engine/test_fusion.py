@@ -173,6 +173,7 @@ def test_a_rule_that_is_not_provably_element_wise_is_not_flattened(direction, fu
 
 @pytest.mark.backend("torch")
 @pytest.mark.cpu
+@pytest.mark.full
 def test_without_a_compiler_it_runs_in_blocks(fused):
     import torch._inductor.config
 
@@ -186,6 +187,7 @@ def test_without_a_compiler_it_runs_in_blocks(fused):
 
 
 @pytest.mark.backend("torch")
+@pytest.mark.full
 def test_weights_move_only_if_nothing_points_at_them_and_may_move_away_again():
     import torch
 

@@ -97,6 +97,7 @@ def test_keras_arguments_and_defaults(name):
 
 @pytest.mark.parametrize("options", KERAS_OPTIONS, ids="+".join)
 @each(KERAS_TWINS)
+@pytest.mark.full("jax", "tensorflow")
 def test_dense_numbers_and_state_are_those_of_keras(make, options):
     ours = make(**options)
     theirs = getattr(keras.optimizers, make.func.__name__)(**make.keywords | options)
@@ -147,6 +148,7 @@ def test_sparse_equals_dense(make, lazy):
 
 @pytest.mark.parametrize("form", ["rows", "dense"])
 @each(ELEMENT_WISE)
+@pytest.mark.full("jax", "tensorflow")
 def test_an_untouched_row_keeps_its_weight_and_state_bit_for_bit(make, form):
     optimizer, variables = make(lazy=True, weight_decay=0.5), initial_variables()
     for number, step in enumerate(gradients(form=form, steps=6), start=1):
@@ -209,6 +211,7 @@ def test_the_update_stays_out_of_a_caller_s_torch_compile(make):
 @pytest.mark.parametrize(("dtype", "spacing"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 @pytest.mark.parametrize("form", ["rows", "dense"])
 @each(RULES)
+@pytest.mark.full("jax", "tensorflow")
 def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacing):
     # The square of this gradient is 0 in float16.
     rows = np.array([[2.0**-14] * 3, [1.0] * 3])

@@ -11,7 +11,7 @@ from talweg.engine import Options, RuleOptimizer
 
 pytestmark = pytest.mark.once
 VALUES = {
-    **dict.fromkeys(["lazy", "cautious", "jit_compile", "use_ema"], True),
+    **dict.fromkeys(["lazy", "catch_up", "cautious", "jit_compile", "use_ema"], True),
     **dict.fromkeys(["weight_decay", "clipnorm", "clipvalue", "global_clipnorm"], 0.5),
     **dict.fromkeys(["ema_momentum", "loss_scale_factor", "lr", "decay"], 0.5),
     **dict.fromkeys(["ema_overwrite_frequency", "gradient_accumulation_steps"], 2),
@@ -28,9 +28,10 @@ def described(cls):
 
 
 def takes(rule, option):
-    rate = {"learning_rate": 0.9} if rule is talweg.optimizers.ConditionalGradient else {}
+    needed = {"learning_rate": 0.9} if rule is talweg.optimizers.ConditionalGradient else {}
+    needed |= {"lazy": True} if option == "catch_up" else {}
     try:
-        rule(**rate, **{option: VALUES[option]})
+        rule(**needed, **{option: VALUES[option]})
     except (TypeError, ValueError):
         return False
     return True
