@@ -29,7 +29,8 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--part", choices=["quick", "rest", "repeats"], help="see `part_of`")
+    parts = ["quick", "rest", "repeats", "stack"]
+    parser.addoption("--part", choices=parts, help="see `part_of` and `is_for_stacks`")
 
 
 def pytest_configure(config):
@@ -63,10 +64,17 @@ def part_of(item):
     return "rest" if backends[turn] == BACKEND else "repeats"
 
 
+def is_for_stacks(item):
+    """Of a marked test, the cases that are quick on some back end."""
+    return item.get_closest_marker("stack") and all(m.args for m in item.iter_markers("full"))
+
+
 def pytest_collection_modifyitems(config, items):
+    part = config.getoption("part")
+
     def applies(item):
         is_for_this_device = ON_CPU or not item.get_closest_marker("cpu")
-        is_wanted = config.getoption("part") in (None, part_of(item))
+        is_wanted = is_for_stacks(item) if part == "stack" else part in (None, part_of(item))
         return is_wanted and is_for_this_device and BACKEND in backends_of(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

@@ -244,6 +244,7 @@ def test_a_stored_run_goes_on_within_its_epoch(release, name, tmp_path):
 
 @pytest.mark.stack
 @each_stored(*MODELS)
+@pytest.mark.full("tensorflow")
 def test_stored_models_load_and_train_on(release, name, tmp_path):
     release = shutil.copytree(release, tmp_path / "copy")
     expected = json.loads((release / "expected.json").read_text())[name]
@@ -279,6 +280,7 @@ def test_a_released_folder_goes_on_incrementally_and_starts_a_model_warm(release
 
 @pytest.mark.stack
 @each_release
+@pytest.mark.full("tensorflow")
 def test_stored_rules_and_configs_load(release):
     for case in json.loads((release / "rules.json").read_text()).values():
         optimizer, variables = keras.optimizers.deserialize(case["config"]), initial_variables()

@@ -76,6 +76,7 @@ def new_gan():
     return Gan(optimizers.MovingAverage(optimizers.SGD(schedule, 0.5)), parts)
 
 
+@pytest.mark.in_turn
 @pytest.mark.full("tensorflow", "jax")
 @pytest.mark.parametrize("is_trained", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_gan_names_its_loss_and_optimizer_and_is_left_as_it_was(is_trained):

@@ -76,6 +76,7 @@ def test_a_wrapper_s_clipping_reaches_the_step():
         tfa.optimizers.Lookahead("sgd", lr=1)
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize(
     "cls", [tfa.optimizers.SGDW, extend(keras.optimizers.SGD), extend(talweg.optimizers.SGD)]
 )
@@ -128,6 +129,7 @@ def test_an_assigning_average_op_under_fit():
     )
 
 
+@pytest.mark.full("tensorflow")
 def test_multi_optimizer_trains_saves_and_scales(tmp_path):
     model = small_model("sgd")
     table, head = model.get_layer("table"), model.get_layer("head")

@@ -99,6 +99,7 @@ SKIPPING = {
 WITH_GAPS = [1, NAN, 2, 3, np.inf, NAN, 6]
 
 
+@pytest.mark.in_turn
 @pytest.mark.stack
 @pytest.mark.parametrize("per_execution", [1, in_full(3)])
 @pytest.mark.parametrize("make", cases(SKIPPING, quick={"Keras's scaler"}))

@@ -111,6 +111,7 @@ SOURCES = {
 NATIVE = {"jax": "PyDataset", "tensorflow": "tf.data", "torch": "DataLoader"}[BACKEND]
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize(
     ("source", "steps_per_execution"),
     [

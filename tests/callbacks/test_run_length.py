@@ -69,6 +69,7 @@ def assert_moves(moves, expected, weight=0):
     assert_close([moves.of(weight)], [expected], atol=1e-5)
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize(
     ("make", "updates"),
     [
@@ -205,6 +206,7 @@ def second_stage():
 GAPPY = np.array([[1], [np.nan], [1], [1], [1]], "float32")  # so each epoch skips a batch
 
 
+@pytest.mark.in_turn
 @full
 @pytest.mark.parametrize("way", ["saver", "load_model", "fit", "fit within an epoch"])
 def test_a_resumed_run_equals_an_unbroken_one(way, tmp_path):

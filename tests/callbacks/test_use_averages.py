@@ -35,6 +35,7 @@ def test_validation_sees_the_averages_and_a_second_fit_goes_on():
         assert score == pytest.approx(model.evaluate(*VALIDATION, batch_size=4, verbose=0))
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("validation", [VALIDATION, in_full(None)], ids=["validated", "not"])
 @pytest.mark.parametrize("order", [1, in_full(-1)])
 @pytest.mark.full("tensorflow")
@@ -177,6 +178,7 @@ def two_norms():
     return model, nested.layers[0]
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 @pytest.mark.parametrize("source", SOURCES)
 def test_refreshed_statistics_are_the_mean_over_all_batches(source, capsys):

@@ -88,6 +88,7 @@ def test_two_callbacks_each_average_their_own_network():
     assert_close(gan.generator.weights + gan.critic.weights, expected)
 
 
+@pytest.mark.in_turn
 @pytest.mark.full
 @pytest.mark.parametrize("refreshes", [False, True])
 def test_a_resumed_run_equals_an_unbroken_one(refreshes, tmp_path):

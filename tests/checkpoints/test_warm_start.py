@@ -23,6 +23,7 @@ def saved(model, folder):
     return saver, saver.save_latest(model, 1)
 
 
+@pytest.mark.in_turn
 @pytest.mark.stack
 @pytest.mark.parametrize("kind", ["averaged", *map(in_full, list(OPTIMIZERS)[1:])])
 def test_a_table_that_grew_trains_on_as_the_old_one_would(kind, tmp_path):

@@ -280,6 +280,7 @@ def multi_optimizer_model():
     return small_model(keras.optimizers.MultiOptimizer(parts))
 
 
+@pytest.mark.in_turn
 @pytest.mark.full
 @pytest.mark.parametrize(
     "make",

@@ -28,6 +28,7 @@ if REAL.is_dir():
 needs_real_files = pytest.mark.skipif(not REAL.is_dir(), reason="the real files are not here")
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.filterwarnings("ignore:In `exclude_from.* matches none")  # of the one weight here
 def test_the_recorded_rates_settings_and_a_descent(case):

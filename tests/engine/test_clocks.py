@@ -62,6 +62,7 @@ CLOCKS = {
 pytestmark = pytest.mark.filterwarnings("ignore:Your input ran out")
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("batches", [2, in_full(3)])
 @pytest.mark.parametrize("name", CLOCKS)
 @pytest.mark.full("tensorflow")
@@ -122,6 +123,7 @@ SCHEDULED = {
 }
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("name", SCHEDULED)
 def test_reduce_on_plateau_gives_schedule_times_factor(name):
     plateau = keras.callbacks.ReduceLROnPlateau("loss", factor=0.1, patience=1, min_delta=100)

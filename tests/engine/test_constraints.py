@@ -55,6 +55,7 @@ def test_also_after_new_weights_are_set(constraint, jit_compile):
     assert path_of(ours) == ("kernel" if jit_compile and ON_CPU else "rows")
 
 
+@pytest.mark.in_turn
 @pytest.mark.full
 @pytest.mark.parametrize("constraint", WHOLE.values(), ids=WHOLE)
 def test_any_other_constraint_sees_every_row_and_warns(constraint):

@@ -169,6 +169,7 @@ def compiled_text(optimizer, table):
     return step.experimental_get_compiler_ir(rows)(stage="optimized_hlo")
 
 
+@pytest.mark.in_turn
 @pytest.mark.backend("jax", "tensorflow")
 @pytest.mark.stack
 @each_in_full({name: ELEMENT_WISE[name] for name in ELEMENT_WISE if "Epoch" not in name}, ["Adan"])

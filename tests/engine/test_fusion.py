@@ -68,6 +68,7 @@ def check_fused(make, fused, jit_compile):
     assert bool(fused) != (BACKEND == "torch" and bool(needs_whole_tensors or has_too_few_vectors))
 
 
+@pytest.mark.in_turn
 @each_in_full(FUSABLE, quick=["Nadam", "Prodigy-d0"])
 @pytest.mark.full("torch")
 def test_every_rule_s_compiled_kernel_gives_the_same_weights_and_state(make, fused):

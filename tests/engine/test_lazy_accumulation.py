@@ -38,6 +38,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [True])
 @pytest.mark.parametrize("stream", cases(STREAMS, quick=["a short last batch"]))
 @pytest.mark.full("tensorflow")

@@ -72,6 +72,7 @@ def test_every_element_wise_rule_gets_a_kernel(make):
     assert_same_as_plain(lambda **options: make(lazy=True, weight_decay=0.125, **options))
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("seed", [0, *map(in_full, range(1, 16))])
 def test_random_rules_options_and_shapes(seed):
     generator = np.random.default_rng(seed)
@@ -105,6 +106,7 @@ STACKS = {
 }
 
 
+@pytest.mark.in_turn
 @pytest.mark.stack
 @pytest.mark.parametrize("make", cases(STACKS, quick=["swa"]))
 def test_wrappers_and_options(make, monkeypatch):

@@ -209,6 +209,7 @@ def test_a_loaded_rate_warns_and_reads_what_it_will_be(saved_run):
     assert_identical(fit(model, seed=2), expected)
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("is_saved_again", [False, in_full(True)])
 def test_an_assignment_after_a_load_stands(saved_run, is_saved_again, tmp_path):
     new, path, _ = saved_run

@@ -65,8 +65,8 @@ def check(name, python, scratch):
     for backend in stack["backends"]:
         print(f"-- {name}: {backend}")
         run(
-            *(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "stack"),
-            *("--part", "quick", *marked, *stack.get("tests", [])),
+            *(python, "-m", "pytest", "-q", "-p", "no:cacheprovider"),
+            *("--part", "stack", *marked, *stack.get("tests", [])),
             KERAS_BACKEND=backend,
             OMP_NUM_THREADS="1",
             TF_CPP_MIN_LOG_LEVEL="3",

@@ -252,6 +252,7 @@ def train(model):
     return snapshot(model.weights)
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize(
     ("wrap", "is_trained"),
     [

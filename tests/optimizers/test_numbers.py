@@ -76,6 +76,7 @@ def test_the_catalogue_has_every_optimizer_that_keras_can_load():
     assert listed - {keras.optimizers.LossScaleOptimizer} == registered
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)
 def test_a_preset_is_its_base_class_made_lazy(preset):
     base = getattr(talweg.optimizers, preset.__name__.removeprefix("Lazy"))
@@ -95,6 +96,7 @@ def test_keras_arguments_and_defaults(name):
     assert positional == list(inspect.signature(theirs.__init__).parameters)[: len(positional)]
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("options", KERAS_OPTIONS, ids="+".join)
 @each(KERAS_TWINS)
 @pytest.mark.full("jax", "tensorflow")
@@ -113,6 +115,7 @@ row_gradients = st.tuples(
 )
 
 
+@pytest.mark.in_turn
 @each_in_full(MODELLED, quick={"Adam", "Adam-rowwise-cautious", "SGD-momentum"})
 @given(
     steps=st.lists(row_gradients, min_size=2, max_size=5), options=st.sampled_from(ROW_COST_OPTIONS)
@@ -128,6 +131,7 @@ def test_lazy_equals_a_masked_dense_model(make, steps, options):
     assert_close(variables, model.weights, atol=1e-5)
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_every_positional_argument_has_its_own_meaning(name):
     arguments = other_values(name)
@@ -146,6 +150,7 @@ def test_sparse_equals_dense(make, lazy):
         assert_close(run(make(lazy=lazy, global_clipnorm=1.0), form=form), expected)
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("form", ["rows", "dense"])
 @each(ELEMENT_WISE)
 @pytest.mark.full("jax", "tensorflow")
@@ -169,6 +174,7 @@ def test_a_whole_tensor_rule_refuses_lazy_with_the_reason(make):
         make.func(**make.keywords, lazy="table")
 
 
+@pytest.mark.in_turn
 @pytest.mark.backend("jax", "tensorflow")  # torch's compiled kernel is in `test_fusion.py`
 @each_in_full(ALL)
 def test_compiled_equals_eager_and_is_traced_once(make):
@@ -208,6 +214,7 @@ def test_the_update_stays_out_of_a_caller_s_torch_compile(make):
     assert_identical(variables, run(make(lazy=True), form="dense"))
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize(("dtype", "spacing"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 @pytest.mark.parametrize("form", ["rows", "dense"])
 @each(RULES)

@@ -16,6 +16,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.full("tensorflow", "jax")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, example_names, tmp_path, monkeypatch):
     for library in re.findall(r"^import (keras_\w+)", page.read_text(), re.MULTILINE):

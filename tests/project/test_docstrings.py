@@ -104,6 +104,7 @@ def test_notices_what_a_docstring_omits():
     assert omissions(Heir) == ["a docstring"]
 
 
+@pytest.mark.in_turn
 @pytest.mark.full("jax", "tensorflow")
 @pytest.mark.parametrize("module", modules_with_examples())
 def test_examples_run(module, example_names, tmp_path, monkeypatch):

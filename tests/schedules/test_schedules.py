@@ -60,6 +60,7 @@ def test_every_schedule_has_a_case():
     assert {type(schedule).__name__ for schedule, _ in CASES} == ours - {"plot"}
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize(("schedule", "expected"), CASES, ids=[type(c[0]).__name__ for c in CASES])
 def test_values_plain_and_compiled_after_a_round_trip(schedule, expected):
     assert_close([schedule(step) for step in range(len(expected))], expected)

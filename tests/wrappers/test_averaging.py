@@ -169,6 +169,7 @@ def test_the_average_of_constant_weights_is_those_weights(name):
         assert_identical(optimizer.averages(), variables)
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", NAMES)
 def test_swaps_are_exact_and_survive_an_exception(name, dtype):
@@ -215,6 +216,7 @@ def test_a_step_taken_while_swapped_goes_on_from_the_live_weights():
     assert_identical([weight, *optimizer.averages()], [8, 5])
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("swapped", [False, True])
 def test_assigning_averages_leaves_other_variables_alone(swapped):
     model = batch_norm_model(MovingAverage(LazyAdam(0.1), 0.5))

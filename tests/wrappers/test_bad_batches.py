@@ -96,6 +96,7 @@ def test_keras_s_own_scaler_cannot_hide_bad_labels():
         fit_on_nan(model, epochs=1)
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("is_xla", [True, in_full(False)])
 def test_a_stopped_run_goes_on_with_clean_data(is_xla, tmp_path):
     def new():

@@ -138,6 +138,7 @@ def step(optimizer, weights, seed):
     optimizer.apply([talweg.Rows([seed % 3], rows)], weights)
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("state_first", [False, True])
 @pytest.mark.parametrize("route", ["set_weights", "store", "pickle"])
 def test_state_and_weights_may_be_loaded_in_either_order(state_first, route):

@@ -70,6 +70,7 @@ INNER = {
 }
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("steps", [None, 3])
 @pytest.mark.parametrize("make", cases(INNER, quick={"lazy"}))
 def test_the_norm_is_that_of_the_update_before_clipping(make, steps, monkeypatch):

@@ -203,6 +203,7 @@ def play(seed, folder, actions=16):
         raise
 
 
+@pytest.mark.in_turn
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize(
     "seed",

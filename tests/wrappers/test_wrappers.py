@@ -161,6 +161,7 @@ def test_a_non_finite_step_changes_nothing(inner, bad):
     assert_identical([optimizer.iterations], [1])
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize("jit_compile", [False, in_full(True, on=["torch"])])
 def test_too_many_skips_stop_training_and_lose_nothing(jit_compile):
@@ -244,6 +245,7 @@ def test_a_bad_argument_is_named_and_quoted(cls, name, value):
         cls("sgd", **{name: value})
 
 
+@pytest.mark.full("tensorflow")
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_a_model_that_is_built_by_its_first_step(steps_per_execution):
     def train(*first_layers):
