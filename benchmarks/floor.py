@@ -24,7 +24,8 @@ def make_model(kind, tables, rows, width, stock=False, kernels=True):
     layer = keras.layers.Embedding if stock else layers.SparseEmbedding
     inputs = [keras.Input((), dtype="int32") for _ in range(tables)]
     initializer = "ones" if rows > 10**6 else "uniform"  # random ones need thrice the memory
-    vectors = [layer(rows, width, initializer, trainable=kind != "floor")(ids) for ids in inputs]
+    alike = {"trainable": kind != "floor", "dtype": "bfloat16" if kind == "half" else None}
+    vectors = [layer(rows, width, initializer, **alike)(ids) for ids in inputs]
     hidden = keras.layers.Dense(64, activation="relu")(keras.layers.Concatenate()(vectors))
     model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
     options = {"jit_compile": "auto" if kernels else False}
@@ -34,6 +35,7 @@ def make_model(kind, tables, rows, width, stock=False, kernels=True):
         "floor": keras.optimizers.Adam,
         "keras": keras.optimizers.Adam,
         "adam": lambda: optimizers.LazyAdam(**options),
+        "half": lambda: optimizers.LazyAdam(state_dtype="bfloat16", **options),
         "decayed": lambda: optimizers.AdamW(lazy=True, **options),
         "caught up": lambda: optimizers.AdamW(lazy=True, catch_up=True, **options),
         "clipped": lambda: optimizers.LazyAdam(global_clipnorm=1.0, **options),
@@ -186,6 +188,18 @@ def report_catching_up(backend, name, rounds):
     verdict("with catch_up / lazy AdamW", ratio(turns, "with catch_up", "lazy AdamW"), 1.15)
 
 
+def report_half_size(backend, name, rounds):
+    """The tables and the state are bfloat16."""
+    entries = {
+        "float32": MAIN["LazyAdam"],
+        "bfloat16": {"kind": "half"},
+        "bfloat16, 20,000 rows": {"kind": "half", "rows": 20_000},
+    }
+    turns = run_race(f"{name}, half size", backend, WORKLOADS[name], entries, rounds)
+    verdict("bfloat16 / float32", ratio(turns, "bfloat16", "float32"), 1.2)
+    verdict("all rows / 20,000 rows", ratio(turns, "bfloat16", "bfloat16, 20,000 rows"), 2)
+
+
 def report_stock(backend, name, rounds):
     """With Keras's own layer throughout, so that only the optimizer differs."""
     entries = {
@@ -217,6 +231,7 @@ REPORTS = {
     "variants": (report_variants, 3),
     "groups": (report_groups, 9),
     "catch-up": (report_catching_up, 9),
+    "half-size": (report_half_size, 9),
     "stock": (report_stock, 5),
     "first-step": (report_first_step, 0),
 }

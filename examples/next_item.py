@@ -41,7 +41,7 @@ class Block(layers.Layer):
 class SASRec(keras.Model):
     """Histories are padded with 0 at their ends, which causal attention never looks at."""
 
-    def __init__(self, item_count, sampled):
+    def __init__(self, item_count, sampled, frequencies=None):
         super().__init__()
         self.items = layers.Embedding(item_count, WIDTH, small(), mask_zero=True, name="items")
         self.places = self.add_weight(
@@ -49,7 +49,7 @@ class SASRec(keras.Model):
         )
         self.dropout, self.norm = layers.Dropout(DROPOUT), layers.LayerNormalization()
         self.blocks = [Block() for _ in range(BLOCKS)]
-        self.softmax = talweg.layers.SampledSoftmax(self.items, sampled)
+        self.softmax = talweg.layers.SampledSoftmax(self.items, sampled, frequencies)
 
     def queries(self, history):
         x = self.dropout(self.items(history) * WIDTH**0.5 + self.places[: ops.shape(history)[1]])
@@ -75,6 +75,14 @@ class Ranker(keras.Model):
         last = ops.count_nonzero(history, axis=1) - 1
         queries = ops.take_along_axis(self.model.queries(history), last[:, None, None], axis=1)
         return self.model.softmax.top_k(queries[:, 0], SHOWN + LENGTHS[-1])[1]
+
+
+def read_sequences(path):
+    """Each user's items, and the number of rows that a table of items needs."""
+    users, items = np.loadtxt(path, "int32", unpack=True)
+    order = np.argsort(users, kind="stable")
+    sequences = np.split(items[order], np.flatnonzero(np.diff(users[order])) + 1)
+    return [each for each in sequences if len(each) > 3], int(items.max()) + 1
 
 
 def in_batches(sequences, generator, more=0):
@@ -119,12 +127,8 @@ def main():
     keras.utils.set_random_seed(arguments.seed)
     generator = np.random.default_rng(arguments.seed)
 
-    users, items = np.loadtxt(arguments.path, "int32", unpack=True)
-    order = np.argsort(users, kind="stable")
-    sequences = np.split(items[order], np.flatnonzero(np.diff(users[order])) + 1)
-    sequences = [each for each in sequences if len(each) > 3]
-
-    model = SASRec(int(items.max()) + 1, arguments.sampled)
+    sequences, item_count = read_sequences(arguments.path)
+    model = SASRec(item_count, arguments.sampled)
     model.compile(talweg.optimizers.AdamW(0.001, arguments.weight_decay, **KINDS[arguments.kind]))
     ranker, best, seconds = Ranker(model), (-1.0, None), 0.0
     for epoch in range(1, arguments.epochs + 1):

@@ -182,9 +182,11 @@ def test_xla_neither_copies_nor_widens_any_rule_s_state(make):
 
 @pytest.mark.stack
 @pytest.mark.backend("jax", "tensorflow")
-def test_a_bfloat16_table_warns_just_where_xla_widens_it():
+@pytest.mark.parametrize("jit_compile", [False, "auto"])
+def test_a_bfloat16_table_warns_just_where_xla_widens_it(jit_compile):
+    table = variable(np.zeros((LARGE, 4)), dtype="bfloat16")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        text = compiled_text(LazyAdam(), variable(np.zeros((LARGE, 4)), dtype="bfloat16"))
+        text = compiled_text(LazyAdam(jit_compile=jit_compile), table)
     has_warned = any("mixed_bfloat16" in str(warning.message) for warning in caught)
     assert has_warned == bool(re.search(rf"f32\[{LARGE},4\]\S* convert\(", text))
 

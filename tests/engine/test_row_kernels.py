@@ -211,7 +211,7 @@ def test_each_path_has_its_reason(monkeypatch):
 
     assert path_and_reason(optimizers.LazyAdam()) == "kernel: None"
     assert path_and_reason(optimizers.LazyAdam(), "float16").endswith("and it is float16")
-    assert path_and_reason(optimizers.LazyAdam(state_dtype="bfloat16")).endswith("is bfloat16")
+    assert path_and_reason(optimizers.LazyAdam(state_dtype="bfloat16")) == "kernel: None"
     assert path_and_reason(optimizers.LazyAdam(cautious=True)).startswith("rows: `cautious`")
     assert path_and_reason(wrap("Lookahead", optimizers.LazyAdam())).startswith(
         "whole: each of Look"

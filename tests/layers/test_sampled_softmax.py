@@ -195,6 +195,15 @@ def test_the_draws_resume_exactly(tmp_path):
     assert_identical(run(tmp_path / "killed"), run(tmp_path / "unbroken"))
 
 
+def test_a_long_table_is_ranked_through_its_blocks():
+    table = np.random.default_rng(0).normal(size=(3001, WIDTH)).astype("float32")
+    table[100:110] = 9 * QUERIES[0, 0] * np.linspace(1, 2, 10)[:, None]  # neighbours
+    table[5::93][:8] = 9 * QUERIES[0, 1] * np.linspace(1, 2, 8)[:, None]  # all in one block
+    embedding = keras.layers.Embedding(*table.shape, weights=table)
+    _, ids = SampledSoftmax(embedding, 5).top_k(QUERIES, 6)
+    assert_close([ids], [np.argsort(-QUERIES @ table.T)[..., :6]], 0)
+
+
 def quantized():
     layer = new_layer()
     layer.embedding.quantize("int8")

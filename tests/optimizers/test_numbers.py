@@ -234,7 +234,10 @@ def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacin
         assert {v.dtype for v in optimizer.variables if len(v.shape)} <= {"float32"}
     assert keras.backend.standardize_dtype(half.value.dtype) == dtype
     subnormal_spacing = float(ml_dtypes.finfo(dtype).smallest_subnormal)
-    assert_close([half], [single], atol=subnormal_spacing / 2, rtol=spacing / 2)
+    # It is one of the two neighbours. `test_half_size.py` shows that each has its fair chance.
+    exact = snapshot([single])[0]
+    step = np.maximum(spacing * 2.0 ** (np.frexp(exact)[1] - 1), subnormal_spacing)
+    assert (np.abs(snapshot([half])[0].astype("float32") - exact) < step).all()
     assert snapshot([half])[0][1, 0] < 0.125
 
 

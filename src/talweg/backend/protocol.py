@@ -274,7 +274,7 @@ class Backend(Protocol):
     def why_dense(self, table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
         """Why this gradient is not row-sparse, and the one cure that applies."""
 
-    def table_sized_work(self, table: Variable) -> str | None:
+    def table_sized_work(self, table: Variable, has_kernel: bool) -> str | None:
         """What else in the step being traced costs as much as the table, and the cure."""
 
     def run_if(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from talweg.kernels import bfloat16
 from talweg.kernels.buffers import Buffer
 from talweg.kernels.merging import row_address
 from talweg.kernels.program import Extent, Node, Program
@@ -96,7 +97,7 @@ class RowArithmetic:
             return _load_float(self._inputs[node.operation, node.number])
         return _operate(self._code, node.operation, [self._scalars[a] for a in node.arguments])
 
-    def update(self, gradient: Int, columns: Sequence[Int], width: Int) -> None:
+    def update(self, gradient: Int, columns: Sequence[Int], width: Int, row: Int | int = 0) -> None:
         """The addresses are those of one row. Nothing is stored before it has been read."""
         code, program = self._code, self._program
         self._inputs = {("column", i): row for i, row in enumerate(columns)}
@@ -105,23 +106,30 @@ class RowArithmetic:
             is_sum = node.operation == "row_sum"
             self._scalars[place] = self._sum(node, width) if is_sum else self._scalar(node)
         changed = [
-            (columns[index], extent, place)
+            (index, extent, place)
             for index, (extent, place) in enumerate(
                 zip(program.columns, program.results, strict=True)
             )
             if program.nodes[place] != Node("column", extent, number=index)
         ]
-        wide = [(row, place) for row, extent, place in changed if extent == Extent.ENTRY]
+        wide = {index: place for index, extent, place in changed if extent == Extent.ENTRY}
+        rounding = None
+        if program.seed is not None:
+            rounding = bfloat16.RowRounding(self._scalars[program.seed], code.integer(row))
 
         def store_entries(chunk: Chunk) -> None:
             known: dict[int, Any] = {}
-            for row, values in [(row, self._vector(place, chunk, known)) for row, place in wide]:
-                chunk.store(row, values)
+            new = {index: self._vector(place, chunk, known) for index, place in wide.items()}
+            for index, values in new.items():
+                if (slot := program.narrow[index]) is not None:
+                    assert rounding
+                    values = rounding.rounded(chunk, values, slot)
+                chunk.store(columns[index], values)
 
         for_each_chunk(code, width, store_entries)
-        for row, extent, place in changed:
+        for index, extent, place in changed:
             if extent == Extent.ROW:
-                code.builder.store(self._scalars[place], code.pointer(row, FLOAT))
+                code.builder.store(self._scalars[place], code.pointer(columns[index], FLOAT))
 
     def _vector(self, place: int, chunk: Chunk, known: dict[int, Any]) -> Any:
         if place not in known:
@@ -129,11 +137,16 @@ class RowArithmetic:
             if node.extent != Extent.ENTRY:
                 known[place] = spread(self._code, self._scalars[place])
             elif not node.arguments:
-                known[place] = chunk.load(self._inputs[node.operation, node.number])
+                known[place] = self._load(node, chunk)
             else:
                 arguments = [self._vector(argument, chunk, known) for argument in node.arguments]
                 known[place] = _operate(self._code, node.operation, arguments)
         return known[place]
+
+    def _load(self, node: Node, chunk: Chunk) -> Any:
+        row = self._inputs[node.operation, node.number]
+        is_narrow = node.operation == "column" and self._program.narrow[node.number] is not None
+        return bfloat16.load(chunk, row) if is_narrow else chunk.load(row)
 
     def _sum(self, node: Node, width: Int) -> Any:
         builder, total = self._code.builder, self._code.local(VECTOR)

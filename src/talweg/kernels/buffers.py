@@ -7,17 +7,20 @@
 | constants | float32: a row of the program's constants for each table |
 | ids, values | For each table: int32 or int64 ids, and a float32 row for each |
 | outputs | For each table in turn: its columns; ids, sums and their count; or norm and count |
+
+A column in bfloat16 may also be given as the int16 of its bits.
 """
 
 import math
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
 import numpy as np
 
 Number = TypeVar("Number")
 
-DTYPE_CODES = {"int32": 4, "int64": 5, "float32": 11}
+DTYPE_CODES = {"int16": 3, "int32": 4, "int64": 5, "float32": 11, "bfloat16": 16}
 """XLA's own, so that its buffers need no translation."""
 
 SETTINGS, NUMBERS, CONSTANTS, FIRST_TABLE = range(4)

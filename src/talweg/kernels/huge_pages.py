@@ -11,9 +11,9 @@ for a page that is still huge.
 
 import ctypes
 
-from talweg.kernels.buffers import Buffer
+from talweg.kernels.buffers import DTYPE_CODES, Buffer
 from talweg.kernels.tasks import Call
-from talweg.kernels.vectors import FLOAT_SIZE
+from talweg.kernels.vectors import FLOAT_SIZE, HALF_SIZE
 from talweg.kernels.writer import INT32, Int, Integers, Writer
 
 _MADV_HUGEPAGE, _MADV_COLLAPSE, _CLOCK_MONOTONIC = 14, 25, 1
@@ -92,5 +92,6 @@ def _address_of_page(code: Writer, call: Call, number: Int) -> Int:
 def _whole_pages(code: Writer, column: Buffer[Int]) -> tuple[Int, Int]:
     """The address of the first huge page that lies within the column, and how many do."""
     start = (column.address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
-    end = column.address + column.rows * column.width * FLOAT_SIZE
+    size = code.select(column.dtype.equals(DTYPE_CODES["float32"]), FLOAT_SIZE, HALF_SIZE)
+    end = column.address + column.rows * column.width * size
     return start, code.larger((end - start) // _HUGE_PAGE, 0)

@@ -11,8 +11,8 @@ _BUCKETS_AN_ID = 4
 _END = -1
 
 
-def row_address(buffer: Buffer[Int], row: Int | int) -> Int:
-    return buffer.address + buffer.stride * row * FLOAT_SIZE
+def row_address(buffer: Buffer[Int], row: Int | int, item_size: int = FLOAT_SIZE) -> Int:
+    return buffer.address + buffer.stride * row * item_size
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 
+NOISE_FACTORS, NOISE_STRIDE = (25033, 19937), 40503
+"""Of the hash behind stochastic rounding, which a kernel shares with the other paths."""
+
 
 class NotRowWiseError(Exception):
     """A function cannot be shown to treat each row alone. The text continues "The rule ..."."""
@@ -46,6 +49,9 @@ class Program(NamedTuple):
         results: For each column, the node of its new value.
         fields: So many of the last columns, each of one value a row, lie side by side in one
             buffer. A row then waits for one fetch from memory for them all.
+        narrow: For each column, None if it is float32. For one in bfloat16, the number that sets
+            its noise of rounding apart from the other columns'.
+        seed: The node with this call's seed for that noise, if it changes such a column.
     """
 
     nodes: tuple[Node, ...]
@@ -53,6 +59,8 @@ class Program(NamedTuple):
     columns: tuple[Extent, ...]
     results: tuple[int, ...]
     fields: int = 0
+    narrow: tuple[int | None, ...] = ()
+    seed: int | None = None
 
     def count_of(self, kind: str) -> int:
         """How many inputs of the kind "number" or "constant" it must be given."""
@@ -92,6 +100,7 @@ class Recorder:
         self._nodes: list[Node] = []
         self._constants: list[float] = []
         self._columns: list[Value] = []
+        self._narrow: list[int | None] = []
         self._gradient = Extent.ENTRY
 
     def _extent_of(self, shape: Shape) -> Extent:
@@ -111,7 +120,9 @@ class Recorder:
         self._gradient = self._extent_of(shape)
         return self._add(Node("gradient", self._gradient), shape)
 
-    def column(self, shape: Shape) -> Value:
+    def column(self, shape: Shape, narrow: int | None = None) -> Value:
+        """See `Program.narrow`. Only a column with a value for each entry can be that."""
+        self._narrow.append(narrow)
         node = Node("column", self._extent_of(shape), number=len(self._columns))
         self._columns.append(self._add(node, shape))
         return self._columns[-1]
@@ -173,12 +184,14 @@ class Recorder:
         total = self._add(Node("row_sum", Extent.ROW, (value.place,)), shape)
         return self.apply("divide", total, self._width) if is_mean else total
 
-    def finish(self, results: Sequence[Operand], fields: int = 0) -> Traced:
+    def finish(
+        self, results: Sequence[Operand], fields: int = 0, seed: Value | None = None
+    ) -> Traced:
         """Leave out what the new values of the columns do not need."""
         values = list(map(self.value, results))
         if [value.shape for value in values] != [column.shape for column in self._columns]:
             raise NotRowWiseError("returns a tensor of another shape than it was given")
-        needed = {value.place for value in values}
+        needed = {value.place for value in (*values, seed) if value}
         for place in reversed(range(len(self._nodes))):
             if place in needed:
                 needed.update(self._nodes[place].arguments)
@@ -190,6 +203,8 @@ class Recorder:
             tuple(self._nodes[column.place].extent for column in self._columns),
             tuple(moved[value.place] for value in values),
             fields,
+            tuple(self._narrow),
+            moved[seed.place] if seed else None,
         )
         return Traced(program, tuple(self._constants[: program.count_of("constant")]))
 

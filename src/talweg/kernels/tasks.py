@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import reduce
+from operator import or_
 from typing import Protocol
 
 from llvmlite import ir
@@ -11,7 +12,7 @@ from talweg.kernels.arithmetic import RowArithmetic
 from talweg.kernels.buffers import DTYPE_CODES, Buffer
 from talweg.kernels.merging import Merger, row_address
 from talweg.kernels.program import MEASURE, Extent, Program, Purpose
-from talweg.kernels.vectors import FLOAT_SIZE, LANES, Chunk, for_each_chunk, prefetch
+from talweg.kernels.vectors import FLOAT_SIZE, HALF_SIZE, LANES, Chunk, for_each_chunk, prefetch
 from talweg.kernels.writer import FLOAT, INT32, Int, Integers
 
 _ROWS_AHEAD = 24  # enough to hide the wait for memory
@@ -61,6 +62,10 @@ def is_matrix(buffer: Buffer[Int], dtype: str, rows: Int | int, width: Int | int
     return buffer.dtype.equals(DTYPE_CODES[dtype]) & has_shape & buffer.stride.equals(width)
 
 
+def _span(buffer: Buffer[Int], row: Int, item_size: int = FLOAT_SIZE) -> tuple[Int, Int]:
+    return row_address(buffer, row, item_size), buffer.width * item_size
+
+
 class Task(Protocol):
     """What `entry` needs to know of a task.
 
@@ -93,6 +98,8 @@ class UpdateRows:
         self._program = program
         self._apart = program.columns[: len(program.columns) - program.fields]
         self.output_count = len(self._apart) + bool(program.fields)
+        sizes = [FLOAT_SIZE if narrow is None else HALF_SIZE for narrow in program.narrow]
+        self._sizes = sizes[: self.output_count]
         self.number_count = program.count_of("number")
         self.constant_count = program.count_of("constant")
 
@@ -100,8 +107,9 @@ class UpdateRows:
         widths: dict[Extent, Int | int] = {Extent.ROW: 1, Extent.ENTRY: table.outputs[0].width}
         fits = table.values.width.equals(widths[self._program.gradient])
         wanted = [*(widths[extent] for extent in self._apart), self._program.fields]
-        for column, width in zip(table.outputs, wanted[: self.output_count], strict=True):
-            fits &= is_matrix(column, "float32", table.row_count, width)
+        for column, size, width in zip(table.outputs, self._sizes, wanted, strict=False):
+            dtypes = ["float32"] if size == FLOAT_SIZE else ["bfloat16", "int16"]
+            fits &= reduce(or_, (is_matrix(column, d, table.row_count, width) for d in dtypes))
         return fits
 
     def write(self, call: Call, table: Table, merger: Merger, found: Int) -> None:
@@ -110,20 +118,21 @@ class UpdateRows:
         first = numbers.address + code.smaller(table.place, numbers.width - 1) * FLOAT_SIZE
         own = numbers._replace(address=first)
         arithmetic = RowArithmetic(code, self._program, own, table.constants)
+        columns = list(zip(table.outputs, self._sizes, strict=True))
         with code.counting(found, start=-_ROWS_AHEAD) as index:
             ahead = index + _ROWS_AHEAD
             with code.when(ahead < found):
                 row, place = merger.rows[ahead], merger.first[ahead]
-                wanted = [(row_address(column, row), column.width) for column in table.outputs]
-                wanted.append((row_address(table.values, place), table.values.width))
+                wanted = [_span(column, row, size) for column, size in columns]
+                wanted.append(_span(table.values, place))
                 prefetch(code, wanted, table.outputs[0].width)
             with code.when(index >= 0):
                 gradient, is_touched = merger.gradient_of(index, table.values)
                 with code.when(is_touched | are_merged):
                     row = merger.rows[index]
-                    rows = [row_address(column, row) for column in table.outputs]
+                    rows = [row_address(column, row, size) for column, size in columns]
                     rows += [rows[-1] + n * FLOAT_SIZE for n in range(1, self._program.fields)]
-                    arithmetic.update(gradient, rows, table.outputs[0].width)
+                    arithmetic.update(gradient, rows, table.outputs[0].width, row)
 
 
 class MergeRows:
@@ -142,7 +151,7 @@ class MergeRows:
         with code.counting(found) as index:
             with code.when(index + _ROWS_AHEAD < found):
                 ahead = merger.first[index + _ROWS_AHEAD]
-                prefetch(code, [(row_address(table.values, ahead), sums.width)], sums.width)
+                prefetch(code, [_span(table.values, ahead)], sums.width)
             gradient, is_touched = merger.gradient_of(index, table.values)
             with code.when(is_touched):
                 Integers(ids.address, INT32)[kept.get()] = merger.rows[index]
@@ -176,8 +185,8 @@ class MeasureRows:
         builder.store(doubles([0.0] * LANES), squares)
         with code.counting(found) as index:
             with code.when(index + _ROWS_AHEAD < found):
-                ahead = row_address(values, merger.first[index + _ROWS_AHEAD])
-                prefetch(code, [(ahead, values.width)], values.width)
+                ahead = merger.first[index + _ROWS_AHEAD]
+                prefetch(code, [_span(values, ahead)], values.width)
             gradient, is_touched = merger.gradient_of(index, values)
 
             def add(chunk: Chunk) -> None:

@@ -13,7 +13,8 @@ LANES = 8
 
 VECTOR = ir.VectorType(FLOAT, LANES)
 ZEROS = VECTOR([0.0] * LANES)
-FLOAT_SIZE = 4
+HALVES = ir.VectorType(ir.IntType(16), LANES)
+FLOAT_SIZE, HALF_SIZE = 4, 2
 _CACHE_LINE = 64
 
 
@@ -32,26 +33,30 @@ class Chunk:
     start: Int
     mask: Any = None
 
-    def _pointer(self, row: Int) -> Any:
-        return self.code.pointer(row + self.start * FLOAT_SIZE, VECTOR)
-
     def whole(self) -> "Chunk":
         """For a scratch row, which has room to spare."""
         return Chunk(self.code, self.start)
 
-    def load(self, row: Int) -> Any:
+    def _place(self, row: Int, type: Any) -> tuple[Any, int, str]:
+        """The pointer, its alignment, and the end of the names of LLVM's masked operations."""
+        size, lane = (FLOAT_SIZE, "f32") if type == VECTOR else (HALF_SIZE, "i16")
+        return self.code.pointer(row + self.start * size, type), size, f"v{LANES}{lane}.p0"
+
+    def load(self, row: Int, type: Any = VECTOR) -> Any:
         """The lanes beyond the row are 0, and their memory is not touched."""
+        pointer, size, suffix = self._place(row, type)
         if self.mask is None:
-            return self.code.builder.load(self._pointer(row), align=FLOAT_SIZE)
-        arguments = [self._pointer(row), INT32(FLOAT_SIZE), self.mask, ZEROS]
-        return self.code.call(f"llvm.masked.load.v{LANES}f32.p0", VECTOR, arguments)
+            return self.code.builder.load(pointer, align=size)
+        arguments = [pointer, INT32(size), self.mask, type(None)]
+        return self.code.call(f"llvm.masked.load.{suffix}", type, arguments)
 
     def store(self, row: Int, values: Any) -> None:
+        pointer, size, suffix = self._place(row, values.type)
         if self.mask is None:
-            self.code.builder.store(values, self._pointer(row), align=FLOAT_SIZE)
+            self.code.builder.store(values, pointer, align=size)
         else:
-            arguments = [values, self._pointer(row), INT32(FLOAT_SIZE), self.mask]
-            self.code.call(f"llvm.masked.store.v{LANES}f32.p0", VOID, arguments)
+            arguments = [values, pointer, INT32(size), self.mask]
+            self.code.call(f"llvm.masked.store.{suffix}", VOID, arguments)
 
     def within_row(self, values: Any) -> Any:
         return values if self.mask is None else self.code.builder.select(self.mask, values, ZEROS)
@@ -74,18 +79,21 @@ def has_nonzero(code: Writer, values: Any) -> Int:
     return Int(code, code.builder.zext(bits, INT64)).differs(0)
 
 
-def prefetch(code: Writer, rows: Sequence[tuple[Int, Int]], widest: Int) -> None:
-    """Ask for rows, each an address and a width, ahead of their use. This never faults."""
+def prefetch(code: Writer, rows: Sequence[tuple[Int, Int]], width: Int) -> None:
+    """Ask for rows, each an address and a size in bytes, ahead of their use. This never faults.
+
+    `width` is that of the widest, in entries.
+    """
 
     def ask_for(address: Int) -> None:
         to_read, into_second_level, as_data = INT32(0), INT32(2), INT32(1)
         arguments = [code.pointer(address, BIT), to_read, into_second_level, as_data]
         code.call("llvm.prefetch.p0", VOID, arguments)
 
-    for address, width in rows:
+    for address, size in rows:
         ask_for(address)
-        ask_for(address + (width * FLOAT_SIZE - 1))
-    with code.when(widest * FLOAT_SIZE > _CACHE_LINE):  # else a loop would cost a tenth of the time
-        for address, width in rows:
-            with code.counting(width * FLOAT_SIZE, _CACHE_LINE, _CACHE_LINE) as offset:
+        ask_for(address + (size - 1))
+    with code.when(width * FLOAT_SIZE > _CACHE_LINE):  # else a loop would cost a tenth of the time
+        for address, size in rows:
+            with code.counting(size, _CACHE_LINE, _CACHE_LINE) as offset:
                 ask_for(address + offset)

@@ -11,7 +11,8 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.layers.sampling import TICKETS, checked_frequencies, last_tickets
 
-_SCORES_AT_ONCE = 2**24
+_SCORES_AT_ONCE = 2**22
+_BLOCK = 32
 _FEWEST_ROWS_AT_ONCE = 256
 _UNKNOWN_QUERY_COUNT = 4096
 _IMPOSSIBLE = -1e30  # finite, so that no gradient is NaN
@@ -165,27 +166,24 @@ class SampledSoftmax(keras.layers.Layer):
         of_others = ops.logsumexp(ops.where(is_label, _IMPOSSIBLE, of_drawn), axis=1)
         return ops.softplus(of_others - of_labels)
 
-    def _over_pieces(
-        self, queries: Tensor, take_in: Callable[..., Any], result: Any, fewest: int = 1
-    ) -> Any:
+    def _over_pieces(self, queries: Tensor, take_in: Callable[..., Any], result: Any) -> Any:
         """Fold `take_in(result, scores, ids)` over pieces of the table, one at a time."""
         rows, query_count = self._rows - self._first_id, queries.shape[0] or _UNKNOWN_QUERY_COUNT
-        size = min(rows, max(_SCORES_AT_ONCE // query_count, _FEWEST_ROWS_AT_ONCE, fewest))
-        count = -(-rows // size)
+        count = -(-rows // max(_SCORES_AT_ONCE // query_count, _FEWEST_ROWS_AT_ONCE))
+        size = rows // count
+        size -= size % _BLOCK if size > _BLOCK else 0
 
-        def piece(number: Any, result: Any) -> Any:
-            ids = ops.arange(size, dtype="int32") + (self._first_id + number * size)
-            vectors = self._rows_of(ops.minimum(ids, self._rows - 1))
-            scores = ops.matmul(queries, ops.transpose(vectors))
-            if rows % size:
-                scores = ops.where(ids < self._rows, scores, float("-inf"))
-            return take_in(result, scores, ids)
+        def piece(number: Any, result: Any, length: int = size) -> Any:
+            ids = ops.arange(length, dtype="int32") + (self._first_id + number * size)
+            return take_in(result, ops.matmul(queries, ops.transpose(self._rows_of(ids))), ids)
 
+        count, rest = divmod(rows, size)
         if count > 1 and native.is_tracing():  # unrolled, all pieces might be held at once
-            return ops.fori_loop(0, count, piece, result)
-        for number in range(count):
-            result = piece(number, result)
-        return result
+            result = ops.fori_loop(0, count, piece, result)
+        else:
+            for number in range(count):
+                result = piece(number, result)
+        return piece(count, result, rest) if rest else result
 
     def _log_total(self, queries: Tensor) -> Tensor:
         def take_in(total: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
@@ -194,7 +192,7 @@ class SampledSoftmax(keras.layers.Layer):
         return self._over_pieces(queries, take_in, ops.zeros_like(queries[:, 0]) + _IMPOSSIBLE)
 
     def top_k(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Rank the whole table for each query, in pieces of about 16 million scores.
+        """Rank the whole table for each query, in pieces of about 4 million scores.
 
         Args:
             queries: Vectors as wide as the table's rows, in an array of any rank.
@@ -211,14 +209,14 @@ class SampledSoftmax(keras.layers.Layer):
 
         def take_in(best: tuple[Tensor, Tensor], scores: Tensor, ids: Tensor) -> Any:
             # Else torch would keep every piece for a backward pass.
-            scores, places = ops.top_k(ops.stop_gradient(scores), k)
+            scores, places = _largest(ops.stop_gradient(scores), k)
             found = ops.concatenate([best[1], ops.take(ids, places)], axis=1)
             scores, places = ops.top_k(ops.concatenate([best[0], scores], axis=1), k)
             return scores, ops.take_along_axis(found, places, axis=1)
 
         flat = self._flattened(queries)
         zeros = ops.tile(ops.zeros_like(flat[:, :1]), (1, k))
-        best = self._over_pieces(flat, take_in, (zeros - float("inf"), ops.cast(zeros, "int32")), k)
+        best = self._over_pieces(flat, take_in, (zeros - float("inf"), ops.cast(zeros, "int32")))
         scores, ids = (ops.reshape(x, (*ops.shape(queries)[:-1], k)) for x in best)
         return scores, ids
 
@@ -235,3 +233,15 @@ class SampledSoftmax(keras.layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> Self:
         embedding = keras.saving.deserialize_keras_object(config["embedding"])
         return cls(**config | {"embedding": embedding})
+
+
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`top_k`. The best lie in the `k` blocks with the largest maxima, which are quick to find."""
+    blocks, rest = divmod(scores.shape[1], _BLOCK)
+    if rest or blocks < 4 * k:
+        return tuple(ops.top_k(scores, min(k, scores.shape[1])))
+    _, best_blocks = ops.top_k(ops.max(ops.reshape(scores, (-1, _BLOCK, blocks)), axis=1), k)
+    offsets = ops.arange(_BLOCK, dtype="int32") * blocks
+    places = ops.reshape(ops.cast(best_blocks, "int32")[:, :, None] + offsets, (-1, k * _BLOCK))
+    scores, chosen = ops.top_k(ops.take_along_axis(scores, places, axis=1), k)
+    return scores, ops.take_along_axis(places, chosen, axis=1)

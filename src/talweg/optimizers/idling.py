@@ -26,7 +26,7 @@ def sum_of_powers(beta: Tensor, steps: Tensor) -> Tensor:
         return -native.expm1(steps * log) / native.expm1(-log)
     if beta == 1:
         return steps
-    # `exp` takes a kernel half the time, and has enough digits unless `beta` is very near 1.
+    # `exp` is quicker than `expm1`, and has enough digits unless `beta` is very near 1.
     exponent = steps * _log(beta)
     missing = 1 - native.exp(exponent) if beta < 0.99 else -native.expm1(exponent)
     return missing * (beta / (1 - beta))

@@ -89,7 +89,7 @@ def update(
     settings = row_kernels.settings_for(thread_count(), are_merged, row_counts)
     scalars = jnp.array(numbers, "float32")
     arguments = [settings, scalars, job.constants, *_flattened(gradients)]
-    results = [jax.ShapeDtypeStruct(variable.shape, "float32") for variable in variables]
+    results = [jax.ShapeDtypeStruct(variable.shape, variable.value.dtype) for variable in variables]
     new = _call(job.program, results, [*arguments, *(variable.value for variable in variables)])
     for variable, value in zip(variables, new, strict=True):
         variable.assign(value)

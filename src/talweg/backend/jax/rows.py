@@ -112,11 +112,11 @@ def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
     return OTHER_USE
 
 
-def table_sized_work(table: Variable) -> str | None:
+def table_sized_work(table: Variable, has_kernel: bool) -> str | None:
     is_widened = versions.WIDENS_BFLOAT16_ON_CPU and jax.default_backend() == "cpu"
-    if table.dtype == "bfloat16" and is_widened:
+    if table.dtype == "bfloat16" and is_widened and not has_kernel:
         return (
-            "on CPUs, JAX before 0.11.2 widens a whole bfloat16 table to write one row. "
-            "Use `mixed_bfloat16`."
+            "on CPUs, JAX before 0.11.2 widens a whole bfloat16 table to write one row, unless a "
+            "row kernel writes it. Use `mixed_bfloat16`."
         )
     return None

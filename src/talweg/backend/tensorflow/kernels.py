@@ -54,11 +54,12 @@ def _own_memory(variable: Variable) -> Tensor:
     Any scatter makes sure of that, by a copy if need be. Even this one, of no rows.
     """
     resource = resource_of(variable)
-    tf.raw_ops.ResourceScatterUpdate(
-        resource=resource.handle, indices=np.zeros(0, "int32"), updates=np.float32(0)
-    )
+    no_rows, zero = np.zeros(0, "int32"), np.zeros((), resource.dtype.as_numpy_dtype)
+    tf.raw_ops.ResourceScatterUpdate(resource=resource.handle, indices=no_rows, updates=zero)
     share_reads(variable)
-    return tf.raw_ops.ReadVariableOp(resource=resource.handle, dtype=resource.dtype)
+    memory = tf.raw_ops.ReadVariableOp(resource=resource.handle, dtype=resource.dtype)
+    # Python's buffers have no bfloat16. The bits are the same memory.
+    return tf.bitcast(memory, tf.int16) if memory.dtype == tf.bfloat16 else memory
 
 
 def update(

@@ -130,7 +130,7 @@ def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
     return OTHER_USE
 
 
-def table_sized_work(table: Variable) -> str | None:
+def table_sized_work(table: Variable, has_kernel: bool) -> str | None:
     if is_op_determinism_enabled() and is_on_gpu(table) and not tracing_for_xla():
         return (
             "under op determinism, TensorFlow takes a GPU's whole table to the host to write its "

@@ -125,5 +125,5 @@ def _has_wide_rows(x: Tensor) -> bool:
     return bool(x.shape[1] * x.itemsize % 16 == 0 and x.data_ptr() % 16 == 0)
 
 
-def table_sized_work(table: Variable) -> str | None:
+def table_sized_work(table: Variable, has_kernel: bool) -> str | None:
     return None

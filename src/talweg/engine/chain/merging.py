@@ -33,8 +33,8 @@ def why_no_kernel(tables: Sequence[Variable], jit_compile: bool | str) -> list[s
 
 @cache
 def _why_not_its_form(dtype: Any, shape: tuple[int, ...]) -> str | None:
-    if (name := keras.backend.standardize_dtype(dtype)) != "float32":
-        return f"kernels are for float32, and it is {name}"
+    if (name := keras.backend.standardize_dtype(dtype)) not in ("float32", "bfloat16"):
+        return f"kernels are for float32 and bfloat16, and it is {name}"
     fits = 0 < shape[0] <= MOST_ROWS and 0 not in shape
     return None if fits else f"kernels are not for its shape, {shape}"
 

@@ -1,7 +1,7 @@
-"""State in bfloat16: stochastic rounding, and the form in which a table's slots hold it.
+"""Stochastic rounding to half precision, and the form in which a table's slots hold bfloat16.
 
 The noise is a hash of the position, the slot and the step. It needs no state, so a resumed run
-repeats it, and it is the same on every back end, for rows and for whole tensors.
+repeats it, and it is the same on every back end, for rows, for whole tensors and in kernels.
 """
 
 import math
@@ -11,8 +11,14 @@ import keras
 import numpy as np
 
 from talweg.backend import Tensor, native
+from talweg.kernels.program import NOISE_FACTORS, NOISE_STRIDE
 
-_LOW = 0xFFFF  # the bits that bfloat16 drops
+_LOW = 0xFFFF
+DROPPED = {"bfloat16": _LOW, "float16": 0x1FFF}
+"""The bits of a float32 that each lacks."""
+
+OF_WEIGHT = -1
+"""In the place of a slot's number."""
 
 BITS = "int16"
 """The dtype of a table's slots, unless `Backend.integer_rows_dtype` has reason to use bfloat16.
@@ -23,8 +29,8 @@ On CPUs, older versions of XLA widen a whole bfloat16 array to write one row.
 
 def _mixed(x: Tensor) -> Tensor:
     """A bijection on 16 bits. The factors are below 2**15, so that no product leaves int32."""
-    x = ((x & _LOW) * 25033) & _LOW
-    x = ((x ^ (x // 256)) * 19937) & _LOW
+    x = ((x & _LOW) * NOISE_FACTORS[0]) & _LOW
+    x = ((x ^ (x // 256)) * NOISE_FACTORS[1]) & _LOW
     return x ^ (x // 128)
 
 
@@ -36,12 +42,17 @@ def noise(shape: tuple[int, ...], ids: Tensor | None, updates: Tensor) -> Tensor
     return native.reshape(_mixed(rows[:, None] + columns), (-1, *shape[1:]) if shape else ())
 
 
-def rounded(x: Tensor, noise: Tensor, slot: int) -> Tensor:
-    """A float32 that bfloat16 holds exactly, and whose expectation is `x`."""
-    bits = native.bitcast(native.tensor(x, "float32"), "int32") + ((noise + slot * 40503) & _LOW)
-    return native.where(
-        native.isfinite(x), native.cast_like(native.bitcast(bits & ~_LOW, "float32"), x), x
-    )
+def seed_for_kernels(updates: Tensor) -> Tensor:
+    """All that `noise` reads of the count, as a float32 that holds it exactly."""
+    return native.tensor(native.tensor(updates, "int32") & _LOW, "float32")
+
+
+def rounded(x: Tensor, noise: Tensor, slot: int, dtype: str = "bfloat16") -> Tensor:
+    """A float32 with no more digits than `dtype` has, whose expectation is `x`."""
+    dropped = DROPPED[dtype]
+    added = (noise + slot * NOISE_STRIDE) & dropped
+    bits = (native.bitcast(native.tensor(x, "float32"), "int32") + added) & ~dropped
+    return native.where(native.isfinite(x), native.cast_like(native.bitcast(bits, "float32"), x), x)
 
 
 def bits_of(x: Tensor) -> Tensor:

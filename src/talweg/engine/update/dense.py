@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Hashable
 
-import keras
-
 from talweg.backend import Tensor, Variable, native
 from talweg.backend.protocol import FusedJob
 from talweg.engine.chain.context import SharedAverages
@@ -93,8 +91,7 @@ def _averages_of(parameter: Parameter, shared: SharedAverages | None) -> list[Va
 
 
 def _kind(parameter: Parameter, shared: SharedAverages | None) -> Hashable | None:
-    stored = keras.backend.standardize_dtype(parameter.variable.dtype)
-    if parameter.narrow or stored != parameter.dtype:
+    if parameter.narrow or parameter.stored_dtype != parameter.dtype:
         return None
     averages = len(_averages_of(parameter, shared))
-    return stored, tuple(parameter.slots), repr(parameter.traits), averages
+    return parameter.dtype, tuple(parameter.slots), repr(parameter.traits), averages

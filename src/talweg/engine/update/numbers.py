@@ -6,6 +6,7 @@ import numpy as np
 
 from talweg.backend import Tensor, native
 from talweg.backend.protocol import scalars_of_sets
+from talweg.engine.state.rounding import seed_for_kernels
 from talweg.engine.step import Step
 
 
@@ -50,18 +51,24 @@ class StepNumbers:
             self._packed[dtype] = [native.tensor(value, dtype) for value in self._values]
         return self._packed[dtype]
 
-    def packed_for_tables(self, sets: list[int], totals: list[Tensor]) -> list[Tensor]:
-        """With groups or `totals` each table has its own numbers, and all still share one call."""
+    def packed_for_tables(
+        self, sets: list[int], totals: list[Tensor], with_seed: bool
+    ) -> list[Tensor]:
+        """With groups or `totals` each table has its own numbers, and all still share one call.
+
+        The seed, for a kernel that rounds, comes last.
+        """
         numbers = self.packed("float32")
+        seeds = [seed_for_kernels(self.updates)] if with_seed else []
         if not (self.by_set or totals):
-            return [native.reshape(x, ()) if len(x.shape) else x for x in numbers]
+            return [native.reshape(x, ()) if len(x.shape) else x for x in numbers + seeds]
         places = native.tensor(np.array(sets, "int32"))
         zeros = native.zeros_like(native.tensor(places, "float32"))
         own = native.unstack(native.tensor(native.stack(totals), "float32"), 1) if totals else []
         return [
             native.take(x, places, 0) if place in self.by_set else x + zeros
             for place, x in enumerate(numbers)
-        ] + list(own)
+        ] + [*own, *(seed + zeros for seed in seeds)]
 
     def of_sets(self, name: str, sets: list[int], dtype: str) -> Tensor:
         """One of `names`: a vector with an entry for each of `sets`, or a scalar for them all."""

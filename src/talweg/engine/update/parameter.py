@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import keras
+
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.gradients import CheckedRows, Gradient, TouchedRows, along_rows
@@ -34,6 +36,7 @@ class Parameter:
     def __post_init__(self) -> None:
         # Read once: through the variable, each would cost as much as a small tensor's update.
         self.shape = tuple(self.variable.shape)
+        self.stored_dtype = keras.backend.standardize_dtype(self.variable.dtype)
         self.is_overwritten = is_overwritten(self.variable)
         self._row_layout: tuple[Any, ...] | None = None
 
@@ -51,11 +54,12 @@ class Parameter:
             self.narrow.append(name)
 
     def row_layout(self) -> tuple[Any, ...]:
-        """Equal for two tables whose rows, and those of their slots, have the same shapes."""
+        """Equal for two tables whose columns have rows of the same shapes and dtypes."""
         if self._row_layout is None:
             slots = [(name, tuple(slot.shape)) for name, slot in self.slots.items()]
             own = [(name, shape[:1] == self.shape[:1], shape[1:]) for name, shape in slots]
-            self._row_layout = self.shape[1:], self.debts is None, *own
+            dtypes = self.stored_dtype, *self.narrow
+            self._row_layout = self.shape[1:], self.debts is None, dtypes, *own
         return self._row_layout
 
     def columns(self) -> list[Variable]:
@@ -88,11 +92,23 @@ class Parameter:
         if self.debts:
             self.debts.write(state, ids)
 
-    def storable(self, state: State, ids: Tensor | None, updates: Tensor) -> State:
-        if not self.narrow:
-            return state
+    def rounded_columns(self) -> dict[int, int]:
+        """For the places among `columns` of those in half precision, their number in `rounding`."""
+        places = {1 + list(self.slots).index(name): slot for slot, name in enumerate(self.narrow)}
+        return places | ({0: rounding.OF_WEIGHT} if self.stored_dtype in rounding.DROPPED else {})
+
+    def storable(
+        self, weight: Tensor, state: State, ids: Tensor | None, updates: Tensor
+    ) -> tuple[Tensor, State]:
+        """Rounding to the nearest value would lose every update of less than half a digit."""
+        is_half = self.stored_dtype in rounding.DROPPED
+        if not (self.narrow or is_half):
+            return weight, state
         noise = rounding.noise(self.shape, ids, updates)
-        return state | {n: rounding.rounded(state[n], noise, i) for i, n in enumerate(self.narrow)}
+        if is_half:
+            weight = rounding.rounded(weight, noise, rounding.OF_WEIGHT, self.stored_dtype)
+        narrow = {n: rounding.rounded(state[n], noise, i) for i, n in enumerate(self.narrow)}
+        return weight, state | narrow
 
 
 class Update(NamedTuple):
@@ -145,7 +161,7 @@ class Update(NamedTuple):
         parameter, (ids, gradient) = self.parameter, self.gradient
         weight = native.tensor(native.read_rows(parameter.variable, ids), parameter.dtype)
         new_weight, new_state = formula(step, gradient, weight, parameter.read_state(ids))
-        new_state = parameter.storable(new_state, ids, step.updates)
+        new_weight, new_state = parameter.storable(new_weight, new_state, ids, step.updates)
         # A new value need not depend on the old one: Adan's `previous_gradient` does not.
         ids = native.after([new_weight, *new_state.values()], ids)
         parameter.write_state(new_state, ids)
@@ -156,7 +172,7 @@ class Update(NamedTuple):
         weight = native.tensor(native.read(parameter.variable), parameter.dtype)
         state = parameter.read_state()
         new_weight, new_state = formula(step, gradient, weight, dict(state))
-        new_state = parameter.storable(new_state, None, step.updates)
+        new_weight, new_state = parameter.storable(new_weight, new_state, None, step.updates)
         if mask is not None:
             new_weight = native.where(mask, new_weight, weight)
             new_state = {name: native.where(mask, new_state[name], state[name]) for name in state}

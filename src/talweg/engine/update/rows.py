@@ -57,7 +57,8 @@ class RowPlan:
         for job, places, sets, are_merged in self._calls:
             gradients = [updates[place].gradient for place in places]
             totals = [x for place in places if (x := updates[place].totals) is not None]
-            kernels.update(job, gradients, numbers.packed_for_tables(sets, totals), are_merged)
+            packed = numbers.packed_for_tables(sets, totals, job.program.seed is not None)
+            kernels.update(job, gradients, packed, are_merged)
 
 
 def plan_for(
@@ -74,8 +75,8 @@ def plan_for(
         table = update.parameter
         if obstacle and settings.jit_compile and obstacle == library.failure():
             warn_of_failure(obstacle, notices)
-        if reason := obstacle or _why_not_the_rule(table, settings):
-            return reason
+        if obstacle or settings.cautious:
+            return obstacle or "`cautious` counts entries over all touched rows"
         kind = table.row_layout(), repr(table.traits), frozen(update.constraint), numbers.names
         return plans.of_kind(kind, lambda: loaded(update))
 
@@ -87,12 +88,6 @@ def plan_for(
         (numbers.names, obstacles, forms),
         lambda: RowPlan(updates, list(map(traced, updates, obstacles))),
     )
-
-
-def _why_not_the_rule(table: Parameter, settings: Settings) -> str | None:
-    if settings.cautious:
-        return "`cautious` counts entries over all touched rows"
-    return "kernels are for float32, and its state is bfloat16" if table.narrow else None
 
 
 def _trace(parameter: Parameter, formula: Formula, step: Step) -> Traced | str:
@@ -116,11 +111,13 @@ def _trace(parameter: Parameter, formula: Formula, step: Step) -> Traced | str:
     def trace(rows: int) -> Traced:
         recorder = Recorder(rows, width)
         inputs = [recorder.gradient((rows, *parameter.shape[1:]))]
-        inputs += [recorder.column((rows, *shape[1:])) for shape in shapes]
+        for place, shape in enumerate(shapes):
+            inputs.append(recorder.column((rows, *shape[1:]), rounded.get(place)))
         inputs += map(recorder.number, range(2 + len(names)))
-        return recorder.finish(kernels.translate(function, recorder, inputs), len(fields))
+        seed = recorder.number(2 + len(names)) if rounded else None
+        return recorder.finish(kernels.translate(function, recorder, inputs), len(fields), seed)
 
-    width = math.prod(parameter.shape[1:])
+    width, rounded = math.prod(parameter.shape[1:]), parameter.rounded_columns()
     lengths = {width, *(length for shape in shapes for length in shape[1:])}
     try:
         first, second = map(trace, [n for n in range(5, 7 + len(lengths)) if n not in lengths][:2])

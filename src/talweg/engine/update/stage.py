@@ -99,7 +99,7 @@ class RuleStage(Stage):
                 "and `MinMaxNorm` (at `rate=1`) with `axis=1`."
             )
         if isinstance(gradient, CheckedRows):
-            return native.table_sized_work(table)
+            return native.table_sized_work(table, has_kernel=True)  # else see `_note_refusal`
         if getattr(table, "regularizer", None) is not None:
             return (
                 "its regularizer gives every row a gradient. Give the layer an "
@@ -207,13 +207,20 @@ class RuleStage(Stage):
         plans = Plans() if native.is_tracing() else self._plans  # a trace is kept by its function
         plan = rows.plan_for(by_rows, numbers, self.settings, plans, self.notices)
         plan.run(by_rows, numbers)
-        self._refusals.update(zip([u.parameter for u in by_rows], plan.refusals, strict=True))
+        for (parameter, *_), refusal in zip(by_rows, plan.refusals, strict=True):
+            self._note_refusal(parameter, refusal)
         left = [update for update, refusal in zip(by_rows, plan.refusals, strict=True) if refusal]
         pairs = merged(
             [(u.gradient, u.parameter.variable) for u in left], self.settings.jit_compile
         )
         left = [u._replace(gradient=sums) for u, (sums, _) in zip(left, pairs, strict=True)]
         return [u for u in updates if not isinstance(u.gradient, CheckedRows)] + left
+
+    def _note_refusal(self, parameter: Parameter, refusal: str | None) -> None:
+        self._refusals[parameter], table = refusal, parameter.variable
+        may_be_slow = refusal and parameter.is_table and id(table) not in self.notices.slow_paths
+        if may_be_slow and (reason := native.table_sized_work(table, has_kernel=False)):
+            self.notices.slow_path(table, reason)
 
     def _run_plainly(
         self, updates: list[Update], numbers: StepNumbers, averages: SharedAverages | None

@@ -15,7 +15,7 @@ from talweg.engine.state.following import Follower, overwrite
 from talweg.engine.update.plans import Plans
 from talweg.engine.update.rows import warn_of_failure
 from talweg.wrappers.averaging.non_trainable import NonTrainableValues
-from talweg.wrappers.averaging.weight_average import Average, Share, blend_kernel, settle_by_kernel
+from talweg.wrappers.averaging.weight_average import Average, Share, settle_by_kernel
 
 
 class Averaging(NamedTuple):
@@ -129,16 +129,17 @@ class AveragingStage(Stage):
                     indices=entry.settle_rows(gradient.indices, share, now)
                 )
             pairs[place] = gradient, weight
-        settle_by_kernel(by_kernel, share, now)
+        settle_by_kernel(by_kernel, share, now, self.plans)
         return pairs
 
     def _with_kernel(self, tables: list[Variable]) -> set[int]:
         """The `id`s of those whose averages a kernel can settle."""
         obstacles = why_no_kernel(tables, self.settings.jit_compile)
         able = {id(t) for t, obstacle in zip(tables, obstacles, strict=True) if not obstacle}
-        if able and (failure := kernels.why_not_compiled(blend_kernel().program)):
-            warn_of_failure(failure, self.notices)
-            return set()
+        for traced in {self.entries[key].kernel() for key in able}:
+            if failure := kernels.why_not_compiled(traced.program):
+                warn_of_failure(failure, self.notices)
+                return set()
         return able
 
     def settle(self, frozen: frozenset[int] = frozenset()) -> None:

@@ -1,13 +1,16 @@
 """One weight with its average."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import TypeAlias
 
 from talweg.backend import Tensor, Variable, kernels, native
+from talweg.backend.protocol import IdsAndValues
 from talweg.backend.row_kernels import RowJob
 from talweg.engine.gradients import along_rows
+from talweg.engine.update.plans import Plans
 from talweg.engine.update.rows import constants_of
 from talweg.kernels.program import Recorder, Traced
 
@@ -78,6 +81,10 @@ class Average:
         native.write_rows(self.row_clocks, ids, native.zeros_like(since) + now)
         return ids
 
+    def kernel(self) -> Traced:
+        """For `settle_by_kernel`."""
+        return _blend_kernel(is_narrow=self.stash is not None)
+
     def fill_stash(self) -> None:
         if self.stash is not None:
             native.write(self.stash, native.read(self.average))
@@ -91,27 +98,34 @@ class Average:
         native.write(live, native.copy(native.read(weight)))
 
 
-def settle_by_kernel(tables: list[tuple[Average, Tensor]], share: Share, now: Tensor) -> None:
+def settle_by_kernel(
+    tables: list[tuple[Average, Tensor]], share: Share, now: Tensor, plans: Plans
+) -> None:
     """`Average.settle_rows` for several averages, each with its ids."""
-    gradients = []
+    alike: dict[Traced, dict[Average, IdsAndValues]] = defaultdict(dict)
     for entry, ids in tables:
         since = _not_after(native.read_rows(entry.row_clocks, ids), now)
         shares = share(since, now, "float32")
-        gradients.append((ids, shares))
+        alike[entry.kernel()][entry] = ids, shares
         native.write_rows(
             entry.row_clocks, native.after([shares], ids), native.zeros_like(since) + now
         )
-    if tables:
-        columns = [[entry.weight, entry.average] for entry, _ in tables]
-        job = RowJob(blend_kernel().program, constants_of([blend_kernel()] * len(tables)), columns)
-        kernels.update(job, gradients, [native.tensor(now, "float32")], are_merged=True)
+    for traced, own in alike.items():
+        job = plans.of_members(list(own), "rows", partial(_job_for, traced, list(own)))
+        kernels.update(job, list(own.values()), [native.tensor(now, "float32")], are_merged=True)
+
+
+def _job_for(traced: Traced, entries: list[Average]) -> RowJob:
+    columns = [[entry.weight, entry.average] for entry in entries]
+    return RowJob(traced.program, constants_of([traced] * len(entries)), columns)
 
 
 @cache
-def blend_kernel() -> Traced:
+def _blend_kernel(is_narrow: bool) -> Traced:
     """`native.blend`, with each row's share in the place of a gradient. Any shapes would do."""
     recorder = Recorder(rows=3, width=2)
-    share, weight, average = recorder.gradient((3, 1)), *map(recorder.column, [(3, 2)] * 2)
+    share = recorder.gradient((3, 1))
+    weight, average = recorder.column((3, 2), 0 if is_narrow else None), recorder.column((3, 2))
     moved = recorder.apply("lerp", average, weight, share)
     is_partial = recorder.apply("less", share, 1.0)
     return recorder.finish([weight, recorder.apply("where", is_partial, moved, weight)])
