@@ -49,13 +49,12 @@ def make_model(users, items, dtype):
     return keras.Model([user, pair], lead)
 
 
-def hit_rate(model, seen, held_out, item_count):
-    tables = (model.get_layer(name).get_weights()[0] for name in ("users", "items"))
-    users, items = (table.astype("float32") for table in tables)
+def hit_rate(users, items, seen, held_out):
+    users, items = users.astype("float32"), items.astype("float32")
     hits = 0
     for start in range(0, len(held_out), USERS_AT_ONCE):
         who, wanted = held_out[start : start + USERS_AT_ONCE].T
-        scores = users[who] @ items[:item_count].T
+        scores = users[who] @ items.T
         of_wanted = scores[np.arange(len(who)), wanted]
         theirs = seen[slice(*np.searchsorted(seen[:, 0], [who[0], who[-1] + 1]))]
         scores[np.searchsorted(who, theirs[:, 0]), theirs[:, 1]] = scores[:, 0] = -np.inf
@@ -63,7 +62,7 @@ def hit_rate(model, seen, held_out, item_count):
     return hits / len(held_out)
 
 
-def bpr(path, optimizer, rows, generator):
+def bpr(path, optimizer, rows, generator, batch=BATCH):
     """A function that trains for an epoch, and one that scores."""
     seen, held_out = split(path)
     user_count, item_count = (np.vstack([seen, held_out]).max(axis=0) + 1).tolist()
@@ -73,9 +72,13 @@ def bpr(path, optimizer, rows, generator):
     def train():
         users, liked = generator.permutation(seen).T
         pairs = np.stack([liked, generator.integers(1, item_count, len(liked), "int32")], axis=1)
-        model.fit([users, pairs], np.ones((len(users), 1)), BATCH, shuffle=False, verbose=0)
+        model.fit([users, pairs], np.ones((len(users), 1)), batch, shuffle=False, verbose=0)
 
-    return train, lambda: hit_rate(model, seen, held_out, item_count)
+    def score():
+        users, items = (model.get_layer(name).get_weights()[0] for name in ("users", "items"))
+        return hit_rate(users, items[:item_count], seen, held_out)
+
+    return train, score
 
 
 def sasrec(path, optimizer, rows, generator):

@@ -10,7 +10,7 @@ from keras import ops
 from support.arrays import assert_close
 from support.catalogue import cases, in_full, wrap
 from support.models import Fixed, data, fit, small_model
-from talweg import SlowPathWarning
+from talweg import SlowPathWarning, TalwegWarning
 from talweg.optimizers import SGD, LazyAdam, Partition
 
 LARGE = 125_000
@@ -73,6 +73,28 @@ def embedding_with_padding(table, ids):
     return torch.nn.functional.embedding(ids, table, padding_idx=int(ids[0, 0]))
 
 
+def bags(mode, weigh=lambda ids, table: None):
+    def look_up(table, ids):
+        from torch.nn.functional import embedding_bag
+
+        options = {"per_sample_weights": weigh(ids, table), "padding_idx": int(ids[0, 0])}
+        return embedding_bag(ids, table, mode=mode, **options)[:, None].expand(-1, 3, -1)
+
+    return look_up
+
+
+def along_axis(table, ids):
+    rows = ops.take_along_axis(table, ops.reshape(ids, (-1, 1)), axis=0)
+    return ops.reshape(rows, (-1, 3, 4))
+
+
+@pytest.mark.stack
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("look_up", [lambda table, ids: table[ids], in_full(along_axis)])
+def test_jax_s_other_ways_to_look_rows_up(look_up):
+    assert_trains_as_under_keras(look_up, is_fast=True)
+
+
 @pytest.mark.stack
 @pytest.mark.backend("torch")
 @pytest.mark.parametrize(
@@ -81,10 +103,25 @@ def embedding_with_padding(table, ids):
         (lambda table, ids: table[ids], True),
         (lambda table, ids: table[-1 - ids.long(), :], True),
         (embedding_with_padding, True),
+        (along_axis, True),
+        (bags("mean"), True),
+        (bags("sum", lambda ids, table: ids / 4), True),
+        (bags("sum", lambda ids, table: table[ids].sum(-1)), False),
+        (bags("max"), False),
+        (
+            lambda table, ids: table.gather(0, (ids.reshape(-1, 1) + ids[:4, 0]) % 4).view(
+                -1, 3, 4
+            ),
+            False,
+        ),
         (lambda table, ids: table[ids[..., None], ids[..., None] % 4 + 0 * ids.new_ones(4)], False),
     ],
 )
 def test_torch_s_other_ways_to_look_rows_up(look_up, is_fast):
+    assert_trains_as_under_keras(look_up, is_fast)
+
+
+def assert_trains_as_under_keras(look_up, is_fast):
     class Own(Embedding):
         def call(self, ids):
             return look_up(self.embeddings.value, ids)
@@ -119,6 +156,29 @@ def test_tensorflow_copies_no_table(options, is_sparse):
         addresses |= {read.ctypes.data for read in reads}
         del reads
     assert len(addresses) == 1
+
+
+class Entities(keras.layers.Layer):
+    def __init__(self, is_tied):
+        super().__init__(name="graph")
+        self.entities, self.is_tied = self.add_weight((LARGE, 4), "ones", name="entities"), is_tied
+
+    def call(self, ids):
+        rows = ops.take(self.entities, ids, axis=0)
+        return rows * ops.mean(self.entities) if self.is_tied else rows
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("is_tied", [False, in_full(True)])
+def test_a_large_weight_that_is_only_looked_up_is_pointed_out(is_tied):
+    ids = keras.Input((3,), dtype="int32")
+    rows = Embedding(LARGE, 4)(ids) + Entities(is_tied)(ids)
+    model = keras.Model(ids, ops.sum(rows, axis=(1, 2))[:, None])
+    model.compile(wrap("SkipNonFinite", LazyAdam(jit_compile=False)), "mse")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit(model, size=8)
+    cures = [str(w.message).rpartition("path: ")[2] for w in caught if w.category is TalwegWarning]
+    assert cures == ([] if is_tied else ["'graph/entities'."])
 
 
 def reasons_given(model):

@@ -1,5 +1,7 @@
 """Weights in half precision: stochastic rounding, on every path."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -76,6 +78,45 @@ def test_every_path_rounds_alike_bit_for_bit(dtype, state_dtype):
         outcomes.append(as_floats(tables + optimizer.variables))
     assert_identical(outcomes[0], outcomes[1])
     assert_identical(outcomes[0], outcomes[2])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", in_full("float32")])
+def test_dense_weights_round_alike_with_and_without_a_kernel(dtype):
+    shapes, outcomes = [(9, 21), (6,), (5, 2, 4), ()], []
+    for jit_compile in ("auto", False):
+        generator = np.random.default_rng(0)
+        weights = [variable(np.ones(shape), f"w{len(shape)}", dtype) for shape in shapes]
+        optimizer = SGD(0.5, 0.5, state_dtype="bfloat16", jit_compile=jit_compile)
+        apply = compiled_apply(optimizer, weights, xla=False)
+        for share in (1, 0, 1):  # without a gradient, the momentum still moves them
+            apply([tensor(share * generator.integers(-999, 999, s) / 512) for s in shapes])
+        outcomes.append(as_floats(weights + optimizer.variables))
+    assert_identical(*outcomes)
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.stack
+def test_jax_looks_up_the_bits_and_copies_no_table():
+    import jax
+
+    layer = talweg.layers.SparseEmbedding(5000, 4, dtype="bfloat16")
+    layer.build(None)
+    table, ids = layer.embeddings.value, tensor([7, -1, 7, 5000], "int32")
+
+    def outputs(look_up, table):
+        rows, backward = jax.vjp(look_up, table)
+        return rows.astype("float32"), backward(rows)[0].astype("float32")
+
+    def look_up(table):
+        return layer.stateless_call([table], [], ids)[0]
+
+    ours = jax.jit(lambda table: outputs(look_up, table))(table)
+    for actual, expected in zip(
+        ours, outputs(lambda t: jax.numpy.take(t, ids, 0), table), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)
+    entry = jax.jit(look_up).lower(table).compile().as_text().partition("ENTRY")[2]
+    assert set(re.findall(r"= \w+\[5000,4\]\S* ([\w-]+)\(", entry)) <= {"parameter", "bitcast"}
 
 
 def test_nan_and_infinity_stay_what_they_are():

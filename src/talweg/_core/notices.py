@@ -5,9 +5,7 @@ import warnings
 
 from talweg._core.variables import path_of
 from talweg.backend import Variable
-
-# Below this, a pass over the whole table costs less than the rest of a small step.
-LARGE_TABLE_SIZE = 500_000
+from talweg.backend.protocol import LARGE_TABLE_SIZE
 
 
 class TalwegWarning(UserWarning):

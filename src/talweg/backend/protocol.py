@@ -16,6 +16,9 @@ KERAS_LOSS_SCALER_CURE = (
     "`keras.optimizers.LossScaleOptimizer`, which `mixed_float16` adds, makes gradients dense: "
     "compile with `talweg.optimizers.LossScaleOptimizer(optimizer)`."
 )
+# Below this, a pass over the whole table costs less than the rest of a small step.
+LARGE_TABLE_SIZE = 500_000
+
 OTHER_USE = (
     "the loss uses it for more than lookups, as tied weights do. For a softmax over its rows, "
     "sample them with `talweg.layers.SampledSoftmax`, called with `training=True`."
@@ -270,6 +273,9 @@ class Backend(Protocol):
 
     def expect_rows(self, tables: Sequence[Variable], loss: Tensor) -> None:
         """Announce that the gradients of the lookups behind a loss go to a row-aware optimizer."""
+
+    def is_only_looked_up(self, variable: Variable, gradient: Tensor) -> bool:
+        """Of a large weight that is no table: whether its gradient comes from lookups alone."""
 
     def why_dense(self, table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
         """Why this gradient is not row-sparse, and the one cure that applies."""

@@ -133,6 +133,7 @@ class RuleOptimizer(Rule, RowAwareOptimizer):
         self._rule_stage.settings = Settings(
             rule=self,
             weight_decay=self.weight_decay,
+            lazy=self.lazy,
             cautious=self.cautious,
             jit_compile=self.jit_compile,
             ema=Ema(self.ema_momentum, self.ema_overwrite_frequency) if self.use_ema else None,

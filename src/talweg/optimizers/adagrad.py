@@ -7,11 +7,12 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate
+from talweg.optimizers.accumulators import SummingRule
 from talweg.optimizers.rowwise import RowwiseRule, squared
 
 
 @register
-class Adagrad(RowwiseRule):
+class Adagrad(SummingRule, RowwiseRule):
     """Adagrad, with the numbers of `keras.optimizers.Adagrad`.
 
     It shortens the steps of an entry as that entry's gradients add up, so rarely seen entries keep
@@ -25,7 +26,8 @@ class Adagrad(RowwiseRule):
 
     Args:
         learning_rate: The rate `lr`: a number, a schedule, or a function without arguments.
-        initial_accumulator_value: The value at which `a` starts.
+        initial_accumulator_value: The value at which `a` starts. For a table, pass 0: the default
+            is far above its squared gradients, which `fit` points out at its end.
         epsilon: A small number that is added inside the root.
         rowwise: Whether a table keeps just one `a` for each row, made from the row's mean of
             `g * g`. That saves memory. The tables are those that `lazy` selects, or without it the

@@ -5,12 +5,13 @@ from typing import Unpack
 from talweg._core import checks
 from talweg._core.serialization import register
 from talweg.backend import Tensor, native
-from talweg.engine import Options, RuleOptimizer, State, Step
+from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate
+from talweg.optimizers.accumulators import SummingRule
 
 
 @register
-class Ftrl(RuleOptimizer):
+class Ftrl(SummingRule):
     """FTRL-Proximal, with the numbers of `keras.optimizers.Ftrl`.
 
     Use it for wide linear models, in which an L1 penalty should make most weights exactly 0. For a

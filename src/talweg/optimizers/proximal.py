@@ -7,6 +7,7 @@ from talweg._core.serialization import register
 from talweg.backend import Tensor, native
 from talweg.engine import State, Step
 from talweg.engine.options import LearningRate
+from talweg.optimizers.accumulators import SummingRule
 from talweg.optimizers.legacy import LegacyRule
 from talweg.optimizers.moments import corrected_rate, moving_average
 
@@ -30,7 +31,7 @@ class ProximalRule(LegacyRule):
 
 
 @register
-class ProximalAdagrad(ProximalRule):
+class ProximalAdagrad(SummingRule, ProximalRule):
     """Adagrad with a proximal step, as in TensorFlow Addons.
 
     Use it when an L1 penalty should make weights exactly 0. For a weight `w` with the gradient `g`,

@@ -54,6 +54,7 @@ read_rows = rows.read_rows
 write_rows = rows.write_rows
 integer_rows_dtype = rows.integer_rows_dtype
 why_dense = rows.why_dense
+is_only_looked_up = rows.is_only_looked_up
 table_sized_work = rows.table_sized_work
 lookup = rows.lookup
 expect_rows = rows.expect_rows

@@ -19,6 +19,8 @@ from talweg.backend.protocol import (
     Variable,
 )
 
+_NAN = 0x7FC0  # in bfloat16
+
 
 def nonzero_rows(x: Tensor) -> Tensor:
     return jnp.any(x != 0, axis=tuple(range(1, x.ndim)))
@@ -89,11 +91,28 @@ def integer_rows_dtype(dtype: str, stand_in: str) -> str:
 
 
 def lookup(table: Variable, ids: Tensor) -> Tensor:
+    is_plain = isinstance(table, keras.Variable) and isinstance(ids, jax.Array)
+    if is_plain and table.dtype == "bfloat16" and is_tracing() and jax.default_backend() == "cpu":
+        return _take_bits(table.value, ids)
     return keras.ops.take(table, ids, axis=0)
+
+
+@jax.custom_jvp
+def _take_bits(table: Tensor, ids: Tensor) -> Tensor:
+    """XLA would widen each bfloat16 and round it again, twice, which costs more than the lookup."""
+    bits = jax.lax.bitcast_convert_type(table, "uint16")
+    return jax.lax.bitcast_convert_type(jnp.take(bits, ids, 0, fill_value=_NAN), table.dtype)
+
+
+_take_bits.defjvps(lambda tangent, rows, table, ids: jnp.take(tangent, ids, 0), None)
 
 
 def expect_rows(tables: Sequence[Variable], loss: Tensor) -> None:
     """Nothing to do: the rows are read off the trace afterwards."""
+
+
+def is_only_looked_up(variable: Variable, gradient: Tensor) -> bool:
+    return bool(scattered_parts(gradient))
 
 
 def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:

@@ -66,6 +66,7 @@ write_rows = rows.write_rows
 lookup = rows.lookup
 expect_rows = rows.expect_rows
 why_dense = rows.why_dense
+is_only_looked_up = rows.is_only_looked_up
 table_sized_work = rows.table_sized_work
 can_fuse_now = fusion.can_fuse_now
 fuse = fusion.fuse

@@ -126,6 +126,10 @@ def expect_rows(tables: Sequence[Variable], loss: Tensor) -> None:
     """Nothing to do: the gradient of a gather is always `tf.IndexedSlices`."""
 
 
+def is_only_looked_up(variable: Variable, gradient: Tensor) -> bool:
+    return False  # its gradient would be sparse
+
+
 def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:
     return OTHER_USE
 

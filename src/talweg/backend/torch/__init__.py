@@ -56,6 +56,7 @@ read_rows = rows.read_rows
 write_rows = rows.write_rows
 integer_rows_dtype = rows.integer_rows_dtype
 why_dense = lookups.why_dense
+is_only_looked_up = lookups.is_only_looked_up
 table_sized_work = rows.table_sized_work
 lookup = lookups.lookup
 expect_rows = lookups.expect_rows

@@ -33,6 +33,7 @@ class _PendingLookup:
 
 _pending: weakref.WeakSet[_PendingLookup] = weakref.WeakSet()
 _dense_uses = WeakTensorKeyDictionary()  # for each table, what `divert_lookups` last found
+_only_looked_up = WeakTensorKeyDictionary()
 
 
 class _Lookup(torch.autograd.Function):
@@ -86,9 +87,14 @@ def expect_rows(tables: Sequence[Variable], loss: Tensor) -> None:
     for pending in list(_pending):
         if id(pending.table) in expected:
             pending.sparse = True
-    reasons = divert_lookups(loss, tensors, own=_Lookup._backward_cls)
+    reasons, others = divert_lookups(loss, tensors, own=_Lookup._backward_cls)
+    _only_looked_up.update((weight, True) for weight in others)
     for tensor in tensors.values():
         _dense_uses[tensor] = reasons
+
+
+def is_only_looked_up(variable: Variable, gradient: Tensor) -> bool:
+    return bool(_only_looked_up.pop(variable.value, False))
 
 
 def why_dense(table: Variable, gradient: Tensor, may_have_scaler: bool) -> str:

@@ -91,7 +91,7 @@ def _averages_of(parameter: Parameter, shared: SharedAverages | None) -> list[Va
 
 
 def _kind(parameter: Parameter, shared: SharedAverages | None) -> Hashable | None:
-    if parameter.narrow or parameter.stored_dtype != parameter.dtype:
+    if parameter.is_rounded:
         return None
     averages = len(_averages_of(parameter, shared))
     return parameter.dtype, tuple(parameter.slots), repr(parameter.traits), averages

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from talweg._core.notices import is_large
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.gradients import CheckedRows, Gradient, TouchedRows, along_rows
@@ -37,7 +38,8 @@ class Parameter:
         # Read once: through the variable, each would cost as much as a small tensor's update.
         self.shape = tuple(self.variable.shape)
         self.stored_dtype = keras.backend.standardize_dtype(self.variable.dtype)
-        self.is_overwritten = is_overwritten(self.variable)
+        self.is_rounded = self.stored_dtype in rounding.DROPPED  # or any of its slots
+        self.is_overwritten, self.is_large = is_overwritten(self.variable), is_large(self.variable)
         self._row_layout: tuple[Any, ...] | None = None
 
     def add_slot(self, maker: Maker, name: str, slot: Slot, state_dtype: str | None) -> None:
@@ -52,6 +54,7 @@ class Parameter:
             self.slots[name] = maker.add_slot(self.variable, name, initial, slot.shape, dtype)
         if narrow_dtype:
             self.narrow.append(name)
+            self.is_rounded = True
 
     def row_layout(self) -> tuple[Any, ...]:
         """Equal for two tables whose columns have rows of the same shapes and dtypes."""
@@ -101,11 +104,10 @@ class Parameter:
         self, weight: Tensor, state: State, ids: Tensor | None, updates: Tensor
     ) -> tuple[Tensor, State]:
         """Rounding to the nearest value would lose every update of less than half a digit."""
-        is_half = self.stored_dtype in rounding.DROPPED
-        if not (self.narrow or is_half):
+        if not self.is_rounded:
             return weight, state
         noise = rounding.noise(self.shape, ids, updates)
-        if is_half:
+        if self.stored_dtype in rounding.DROPPED:
             weight = rounding.rounded(weight, noise, rounding.OF_WEIGHT, self.stored_dtype)
         narrow = {n: rounding.rounded(state[n], noise, i) for i, n in enumerate(self.narrow)}
         return weight, state | narrow

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from talweg._core.notices import Notices
-from talweg.backend import Tensor, kernels
+from talweg.backend import Tensor, kernels, native
 from talweg.backend.row_kernels import RowJob
 from talweg.engine.chain.merging import why_no_kernel
-from talweg.engine.gradients import TouchedRows
+from talweg.engine.gradients import CheckedRows, TouchedRows
 from talweg.engine.state.debts import FIELDS
 from talweg.engine.step import Step
 from talweg.engine.update.formula import Formula
@@ -59,6 +59,28 @@ class RowPlan:
             totals = [x for place in places if (x := updates[place].totals) is not None]
             packed = numbers.packed_for_tables(sets, totals, job.program.seed is not None)
             kernels.update(job, gradients, packed, are_merged)
+
+
+def of_half_size_weights(updates: list[Update], settings: Settings) -> list[Update]:
+    """Dense updates that round are not fused. A kernel takes them with all rows touched."""
+    if settings.rule.whole_tensor_need or settings.cautious:
+        return []
+    found = [
+        update
+        for update in updates
+        if update.parameter.is_rounded
+        and update.parameter.shape
+        and update.parameter.traits.get("element_wise", True)
+        and update.mask is None
+        and not isinstance(update.gradient, CheckedRows)
+    ]
+    obstacles = why_no_kernel([u.parameter.variable for u in found], settings.jit_compile)
+    return [_with_all_rows(u) for u, obstacle in zip(found, obstacles, strict=True) if not obstacle]
+
+
+def _with_all_rows(update: Update) -> Update:
+    ids = native.tensor(np.arange(update.parameter.shape[0], dtype="int32"))
+    return update._replace(gradient=TouchedRows(ids, update.gradient))
 
 
 def plan_for(

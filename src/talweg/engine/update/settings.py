@@ -30,6 +30,7 @@ class Settings:
 
     rule: Rule
     weight_decay: Any
+    lazy: bool | str
     cautious: bool
     jit_compile: bool | str
     ema: Ema | None

@@ -25,7 +25,7 @@ from talweg.engine.gradients import (
 )
 from talweg.engine.state.debts import DebtKeeper
 from talweg.engine.step import RATE_SCALE, State, Step
-from talweg.engine.tables import TablePath
+from talweg.engine.tables import TablePath, not_a_table_message
 from talweg.engine.update import dense, ema, rows
 from talweg.engine.update.catching_up import with_totals
 from talweg.engine.update.constraints import RowConstraints
@@ -85,6 +85,9 @@ class RuleStage(Stage):
             else:
                 self.notices.slow_paths.pop(id(variable), None)
             return received
+        lazy = self.settings.lazy
+        if lazy and parameter.is_large and native.is_only_looked_up(variable, gradient):
+            self.notices.warn(not_a_table_message(variable, lazy))
         if native.is_dense_like(gradient, parameter.shape, parameter.dtype):
             return gradient
         is_lazy = is_sparse(gradient) and self.settings.keeps_stray_rows(variable)
@@ -202,19 +205,22 @@ class RuleStage(Stage):
     def _run_kernels(self, updates: list[Update], numbers: StepNumbers) -> list[Update]:
         """Returns the other updates, with their rows merged."""
         by_rows = [update for update in updates if isinstance(update.gradient, CheckedRows)]
+        by_rows += rows.of_half_size_weights(updates, self.settings)
         if not by_rows:
             return updates
         plans = Plans() if native.is_tracing() else self._plans  # a trace is kept by its function
         plan = rows.plan_for(by_rows, numbers, self.settings, plans, self.notices)
         plan.run(by_rows, numbers)
-        for (parameter, *_), refusal in zip(by_rows, plan.refusals, strict=True):
+        refusals = dict(zip([u.parameter for u in by_rows], plan.refusals, strict=True))
+        for parameter, refusal in refusals.items():
             self._note_refusal(parameter, refusal)
-        left = [update for update, refusal in zip(by_rows, plan.refusals, strict=True) if refusal]
+        left = [update for update in updates if refusals.get(update.parameter, True)]
+        if not any(plan.refusals):
+            return left
         pairs = merged(
             [(u.gradient, u.parameter.variable) for u in left], self.settings.jit_compile
         )
-        left = [u._replace(gradient=sums) for u, (sums, _) in zip(left, pairs, strict=True)]
-        return [u for u in updates if not isinstance(u.gradient, CheckedRows)] + left
+        return [u._replace(gradient=sums) for u, (sums, _) in zip(left, pairs, strict=True)]
 
     def _note_refusal(self, parameter: Parameter, refusal: str | None) -> None:
         self._refusals[parameter], table = refusal, parameter.variable
@@ -275,6 +281,12 @@ class RuleStage(Stage):
 
     def tables(self) -> list[Variable]:
         return [parameter.variable for parameter in self.parameters.values() if parameter.is_table]
+
+    def moving_tables(self) -> list[Parameter]:
+        """Those that have had an update, and are neither frozen nor held."""
+        scales = self.groups.of_sets()
+        tables = [p for p in self._refusals if p.is_table and p.variable.trainable]
+        return [table for table in tables if not scales or scales.rate[table.set] != 0]
 
     def quiet_tables(self) -> list[Variable]:
         if self.settings.ema and self.settings.ema.overwrite_frequency:
