@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
-import filelock
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -215,8 +214,12 @@ def test_where_others_do_not_see_the_lock_a_reader_harms_no_save(tmp_path, monke
     assert (store.steps("latest"), len(on_disk(tmp_path))) == ([4], 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*flock")
 def test_a_dead_writer_s_lock_ends_in_an_error_with_the_cure(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "FileLock", filelock.SoftFileLock)  # as where there is no `flock`
+    def no_flock(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", no_flock)
     monkeypatch.setattr(disk, "LOCK_SECONDS", 0.1)
     Store(tmp_path).save(1)
     (tmp_path / ".talweg-lock").write_text("12345\nanother-host\n")

@@ -77,6 +77,10 @@ def host_bytes(x: Tensor) -> Any:
     return ops.convert_to_numpy(x).ravel().view("uint8")
 
 
+def own_memory(variable: Variable, is_in_fit: bool) -> Any:
+    return None
+
+
 def has_value(variable: Variable) -> bool:
     return True
 

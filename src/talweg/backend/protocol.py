@@ -191,6 +191,13 @@ class Backend(Protocol):
     def host_bytes(self, x: Tensor) -> Any:
         """A buffer of the tensor's bytes, without a copy where it is on the host."""
 
+    def own_memory(self, variable: Variable, is_in_fit: bool) -> Any:
+        """Its memory as a writable NumPy array; None unless it lies whole on this host.
+
+        A value that was read from it earlier stays as it is, except on torch. In JAX's `fit`, such
+        a value is used up instead, as by a step. Let go of the array before the next step.
+        """
+
     def has_value(self, variable: Variable) -> bool:
         """Whether the variable has been initialized; call it within `eagerly`."""
 

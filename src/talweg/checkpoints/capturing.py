@@ -49,7 +49,8 @@ def capture(
     # Among several workers, reading a metric is a collective, and only the first one saves.
     metrics = model.metrics_variables if native.process_count(model) == 1 else []
     keys, unclaimed = locate_weights(model, recording)
-    for place, variable in enumerate((*weights, *metrics)):
+    states = recurrent_states(model)
+    for place, variable in enumerate((*weights, *metrics, *states)):
         if id(variable) not in keys:
             keys[id(variable)] = f"{OWN}variable_{place}"
             arrays[keys[id(variable)]] = borrowed(variable)
@@ -62,11 +63,22 @@ def capture(
         "optimizers": {p: optimizers.describe(o, model) for p, o in held.items() if with_optimizer},
         "run": plain_state.packed(run, arrays),
     }
+    if states:
+        details["states"] = [keys[id(state)] for state in states]
     if with_optimizer and (learnt := spans.describe(model)):
         details["spans"] = learnt
     arrays[DETAILS] = json_array(details)
     described = manifest.describe(model, with_optimizer, progress)
     return Contents(arrays, recording.layer_names, described)
+
+
+def recurrent_states(model: Any) -> list[Variable]:
+    """What stateful layers carry from batch to batch, and Keras does not count as weights."""
+    layers = [
+        each for each in keras_private.all_layers(model) if isinstance(each, keras.layers.RNN)
+    ]
+    states = keras.tree.flatten([layer.states for layer in layers if layer.stateful])
+    return [state for state in states if isinstance(state, keras.Variable)]
 
 
 def locate_weights(model: Any, recording: Recording) -> tuple[dict[int, str], dict[str, list[str]]]:
@@ -116,7 +128,7 @@ def _merged(
     recipes = {}
     for layer in keras_private.all_layers(model):
         factors = lora_factors(layer)
-        if not factors or not keras.backend.is_float_dtype(layer.weights[0].dtype):
+        if not factors or layer.quantization_mode:
             continue
         scale = float(getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank)
         recipe = {"keys": [keys[id(w)] for w in (layer.weights[0], *factors)], "scale": scale}

@@ -1,7 +1,8 @@
 """Putting a checkpoint's contents back in a model, strictly."""
 
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,10 @@ from talweg._core.keras_hooks.held_optimizers import optimizer_of, optimizers_of
 from talweg._core.keras_hooks.watching import own_writes, report_load
 from talweg._core.notices import Notices
 from talweg.checkpoints import manifest, optimizers, spans, walk
-from talweg.checkpoints.capturing import lora_factors, ready
+from talweg.checkpoints.capturing import lora_factors, ready, recurrent_states
+from talweg.checkpoints.moving import assign
 from talweg.engine.facade.settings import RATE_IS_LOADED
+from talweg.store.files import CheckpointError
 from talweg.store.formats.contents import Contents
 from talweg.store.ranking import Candidate
 
@@ -58,6 +61,25 @@ class Checkpoint:
         with_optimizer = with_optimizer and self.has_optimizer and bool(held) and not is_uncompiled
         if with_optimizer:
             self._prepare_optimizers(model)
+        with self.writing_to_model():
+            self._write(model, held, with_optimizer)
+
+    @contextmanager
+    def writing_to_model(self) -> Iterator[None]:
+        """To keep the old values for a failure would take the memory of a second model."""
+        spoilt = (
+            f"Loading {self.candidate.path!r} has stopped half-way, so the model is spoilt. "
+            "Load a checkpoint into it, or build it anew."
+        )
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(f"{spoilt} The cause: {error}") from error
+        except BaseException as error:
+            error.add_note(spoilt)
+            raise
+
+    def _write(self, model: Any, held: list[Any], with_optimizer: bool) -> None:
         # The optimizers' copies of the weights must follow them only if they are not loaded too.
         with own_writes() if with_optimizer else nullcontext(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", RATE_IS_LOADED)  # that is what a resume is for
@@ -89,7 +111,10 @@ class Checkpoint:
         weights = zip(model.weights, details["weights"], details["loaded_by_keras"], strict=True)
         for weight, key, is_loaded in weights:
             if not is_loaded:
-                weight.assign(arrays[key])
+                assign(weight, self.contents.lazily(key), None)
+        for state, key in zip(recurrent_states(model), details.get("states", ()), strict=False):
+            if arrays[key].shape == tuple(state.shape):  # else the batches have another size
+                state.assign(arrays[key])
         if self.has_metrics_of(model):
             for variable, key in zip(model.metrics_variables, details["metrics"], strict=True):
                 variable.assign(arrays[key])

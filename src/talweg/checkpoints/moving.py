@@ -7,27 +7,28 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from talweg._core import checks
+from talweg._core import checks, memory
 from talweg._core.keras_hooks import keras_private
 from talweg.backend import Variable
 from talweg.engine.state import rounding
 from talweg.store.formats.contents import Array
+from talweg.store.formats.pieces import AnyArray, Pieces, pieces_of, spans_of
 
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Move:
-    """Along `axis`, whose `lengths` are the old and the new one."""
+    """Along `axis`, whose `lengths` are the old and the new one. The old places rise."""
 
-    old_places: Array
-    new_places: Array
+    old_places: Array | slice
+    new_places: Array | slice
     lengths: tuple[int, int]
     axis: int = 0
 
     @classmethod
     def of_growth(cls, old: int, new: int) -> Self:
-        return cls(np.arange(old), np.arange(old), (old, new))
+        return cls(slice(old), slice(old), (old, new))
 
     def fits(self, old: Shape, new: Shape) -> bool:
         axis = self.axis
@@ -35,10 +36,19 @@ class Move:
             return False
         return old[:axis] + old[axis + 1 :] == new[:axis] + new[axis + 1 :]
 
-    def applied(self, old: Array, new: Array) -> Array:
-        result = np.array(new)
-        result.swapaxes(0, self.axis)[self.new_places] = old.swapaxes(0, self.axis)[self.old_places]
-        return result
+    def write(self, rows: slice, old: Array, new: Array) -> None:
+        """`old` are those `rows` of the old array."""
+        if self.axis:
+            source, target = old.swapaxes(0, self.axis), new[rows].swapaxes(0, self.axis)
+            target[self.new_places] = source[self.old_places]
+        elif isinstance(self.new_places, slice):
+            new[rows] = old
+        else:
+            span = slice(*np.searchsorted(np.asarray(self.old_places), [rows.start, rows.stop]))
+            new[self.new_places[span]] = old[np.asarray(self.old_places)[span] - rows.start]
+
+    def count(self) -> int:
+        return self.lengths[0] if isinstance(self.old_places, slice) else len(self.old_places)
 
 
 class Source(NamedTuple):
@@ -48,16 +58,25 @@ class Source(NamedTuple):
     move: Move | None
 
 
-def assign(variable: Variable, saved: Array, move: Move | None) -> None:
-    saved = rounding.converted(saved, variable.dtype)
-    variable.assign(move.applied(saved, variable.numpy()) if move else saved)
+def assign(variable: Variable, saved: AnyArray, move: Move | None) -> None:
+    if not (move or memory.is_worth_it(variable)):
+        variable.assign(rounding.converted(np.asarray(saved), variable.dtype))
+        return
+    with memory.assigning(variable) as target:
+        if not move and isinstance(saved, Pieces) and saved.dtype == target.dtype:
+            for rows in spans_of(saved):
+                saved.fill(target[rows], rows.start)
+            return
+        for rows, piece in pieces_of(saved):
+            values = rounding.converted(piece, variable.dtype)
+            (move or Move.of_growth(len(saved), len(saved))).write(rows, values, target)
 
 
 class Vocabulary:
     def __init__(self, layer_name: str, old_tokens: Sequence[Any], new_tokens: Sequence[Any]):
         self._layer_name, self._lengths = layer_name, (len(old_tokens), len(new_tokens))
         old, new = (_places(layer_name, tokens) for tokens in (old_tokens, new_tokens))
-        shared = [token for token in new if token in old]
+        shared = [token for token in old if token in new]
         self._places = [np.array([places[t] for t in shared], "int64") for places in (old, new)]
 
     @property

@@ -1,5 +1,6 @@
 """Saving one moment of a `fit` in several roles, perhaps while training goes on."""
 
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -57,10 +58,16 @@ class SavesInFit:
         if in_background:
             thread = ThreadPoolExecutor(1)  # Python waits for it at exit, also after Ctrl-C
             self._in_progress = thread.submit(_call_all, prepare())
+            self._in_progress.add_done_callback(self._log_failure)
             thread.shutdown(wait=False)
         else:
             with self._writer.folder.writing():
                 _call_all(prepare())
+
+    def _log_failure(self, write: Future[None]) -> None:
+        """The program may end before anything waits for the write."""
+        if error := write.exception():
+            self._writer.log(f"A save in the background has failed: {error}", logging.WARNING)
 
 
 def _call_all(writes: list[Callable[[], Any]]) -> None:

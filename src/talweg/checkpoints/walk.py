@@ -9,7 +9,9 @@ import json
 import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,13 @@ import h5py
 import keras
 import numpy as np
 
+from talweg._core import memory
 from talweg._core.keras_hooks import patches
 from talweg.backend import Variable, native
+from talweg.checkpoints.moving import assign
 from talweg.store.formats.contents import MEMBERS, Array, Contents, LazyArrays, bytes_array
 from talweg.store.formats.keras_file import WEIGHTS_MEMBER
+from talweg.store.formats.pieces import PIECE_SIZE, Pieces
 
 _MODEL, _UNREACHED = "model", "unreached_optimizers"
 
@@ -59,8 +64,7 @@ def borrowed(variable: Variable) -> Array:
     dtype = keras.backend.standardize_dtype(variable.dtype)
     if dtype == "string" or 0 in variable.shape:
         return np.asarray(keras.ops.convert_to_numpy(variable))
-    flat = native.host_bytes(native.read(variable))
-    return np.asarray(flat.view(dtype).reshape(tuple(variable.shape)))
+    return memory.on_host(native.read(variable))
 
 
 @dataclass
@@ -113,7 +117,9 @@ def record(model: Any, optimizers: Sequence[Any], are_hidden: bool, as_archive: 
             recording.arrays |= _members(path, is_compiled=not are_hidden)
         else:
             keras.saving.save_weights(holder, str(Path(scratch, "holder.weights.h5")))
-    return recording
+    # The holder is in a cycle, as every layer is. It must not keep the variables' memory with it.
+    taken, recording.arrays = replace(recording), {}
+    return taken
 
 
 def _members(path: Path, is_compiled: bool) -> dict[str, Array]:
@@ -129,6 +135,22 @@ def _members(path: Path, is_compiled: bool) -> dict[str, Array]:
     return {MEMBERS + name: bytes_array(content) for name, content in members.items()}
 
 
+class _Reading(LazyArrays):
+    def __getitem__(self, key: str) -> Any:
+        """A large array is read only once it is assigned, as from one of Keras's own files."""
+        array = self.lazily(key)
+        return array if array.nbytes >= PIECE_SIZE else np.asarray(array)
+
+
+def _takes(variable: Variable, failures: list[OSError], value: Any) -> bool:
+    if is_ours := isinstance(value, Pieces) and value.shape == tuple(variable.shape):
+        try:
+            assign(variable, value, None)
+        except OSError as error:  # Keras would make a ValueError of it
+            failures.append(error)
+    return is_ours
+
+
 def replay(contents: Contents, model: Any, optimizers: Sequence[Any], are_hidden: bool) -> None:
     """As `model.load_weights` would, from a file with these contents."""
     groups: dict[str | None, dict[str, str]] = {group: {} for group in contents.layer_names}
@@ -136,18 +158,27 @@ def replay(contents: Contents, model: Any, optimizers: Sequence[Any], are_hidden
         path, separator, name = f"/{key}".rpartition("/vars/")
         groups.setdefault((path + separator).strip("/"), {})[name] = key
 
+    paths = [str(group).split("/") for group in groups]
+    parents = {"/".join(parts[:end]) for parts in paths for end in range(len(parts))}
+
     def group_for(path: str) -> LazyArrays:
         keys = groups.get(_group_at(path), {})
-        return LazyArrays(list(keys), lambda name: contents.arrays[keys[name]])
+        return _Reading(list(keys), lambda name: contents.lazily(keys[name]))
 
     def has_path(path: str) -> bool:
-        prefix = (_group_at(path) or "").removesuffix("vars")
-        return any(str(group).startswith(prefix) for group in groups)
+        return (_group_at(path) or "").removesuffix("vars").rstrip("/") in parents
 
     def divert(store: Any) -> None:
         patches.divert_store(store, get=group_for, has_path=has_path)
 
-    with tempfile.TemporaryDirectory() as scratch:
+    failures: list[OSError] = []
+    variables = [*model.weights, *(each for own in optimizers for each in own.variables)]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as hooks:
+        for variable in variables:
+            take = partial(_takes, variable, failures)
+            hooks.enter_context(patches.taking_assignments(variable, take))
         h5py.File(empty := str(Path(scratch, "empty.weights.h5")), "w").close()
         holder, skipped = _Holder(model, optimizers, are_hidden, divert), optimizers
         keras.saving.load_weights(holder, empty, objects_to_skip=skipped if are_hidden else None)
+    if failures:
+        raise failures[0]

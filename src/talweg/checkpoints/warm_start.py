@@ -15,7 +15,8 @@ from talweg.checkpoints.matching import matching_layers
 from talweg.checkpoints.moving import Move, Source, Vocabulary, assign, checked_vocabularies
 from talweg.checkpoints.warm_state import load_state
 from talweg.engine.state.debts import forgive_rows
-from talweg.store.formats.contents import Array, Contents
+from talweg.store.formats.contents import Contents
+from talweg.store.formats.pieces import AnyArray
 from talweg.wrappers.nesting import unwrapped
 
 
@@ -68,11 +69,12 @@ def warm_start(
     sources = _sources(model, contents, checked_vocabularies(model, vocabularies), report)
     if not sources:
         raise ValueError(f"Nothing in {checkpoint.candidate.path!r} fits the model:\n{report}")
-    for place, (key, move) in sources.items():
-        # The optimizer's copies follow, so that those of new rows start at their weights.
-        assign(model.weights[place], contents.arrays[key], move)
-    for name, optimizer in optimizers_of(model).items():
-        report.optimizers[name] = load_state(model, name, optimizer, contents, sources)
+    with checkpoint.writing_to_model():
+        for place, (key, move) in sources.items():
+            # The optimizer's copies follow, so that those of new rows start at their weights.
+            assign(model.weights[place], contents.lazily(key), move)
+        for name, optimizer in optimizers_of(model).items():
+            report.optimizers[name] = load_state(model, name, optimizer, contents, sources)
     for place, (_, move) in sources.items():
         if move and move.axis == 0:
             is_new = np.ones(model.weights[place].shape[0], "bool")
@@ -98,12 +100,12 @@ def _sources(
             report.left[weight.path] = "Keras does not file it as it is"
         elif key not in contents.arrays:
             report.left[weight.path] = "it is not in the checkpoint"
-        elif isinstance(move := _fit(weight, contents.arrays[key], vocabularies, tables), str):
+        elif isinstance(move := _fit(weight, contents.lazily(key), vocabularies, tables), str):
             report.left[weight.path] = move
         else:
             sources[place] = Source(key, move)
             if move:
-                report.moved[weight.path] = len(move.old_places)
+                report.moved[weight.path] = move.count()
             else:
                 report.loaded.append(weight.path)
     used = {source.key.rpartition("/")[0] for source in sources.values()}
@@ -123,7 +125,7 @@ def _groups_with_weights(contents: Contents) -> list[str]:
 
 
 def _fit(
-    weight: Variable, saved: Array, vocabularies: dict[int, Vocabulary], tables: set[int]
+    weight: Variable, saved: AnyArray, vocabularies: dict[int, Vocabulary], tables: set[int]
 ) -> Move | str | None:
     """How it is loaded: by rows, or whole; or why it is not."""
     shape = tuple(weight.shape)

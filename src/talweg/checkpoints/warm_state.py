@@ -32,7 +32,7 @@ def load_state(
     loaded = 0
     with own_writes():
         for slot, key, move in loads:
-            value, shape = contents.arrays[key], tuple(slot.shape)
+            value, shape = contents.lazily(key), tuple(slot.shape)
             move = move if move and move.fits(value.shape, shape) else None
             if move or value.shape == shape:
                 assign(slot, value, move)

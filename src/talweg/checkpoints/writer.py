@@ -21,7 +21,7 @@ class Writer:
     def __init__(
         self, folder: Folder, save_format: str, incremental: bool, log: Callable[..., None]
     ) -> None:
-        self.folder, self._suffix, self._log = folder, SUFFIXES[save_format], log
+        self.folder, self._suffix, self.log = folder, SUFFIXES[save_format], log
         self.files = Deltas(folder) if incremental else WholeFiles(folder, self._suffix)
         self._last_written: dict[str, tuple[Candidate, Fingerprint]] = {}
 
@@ -48,7 +48,7 @@ class Writer:
         """The roles that would keep a checkpoint, and the score that it can be ranked by."""
         if score is not None and not math.isfinite(score):
             message = f"Step {step} of {name!r} is not ranked: its score is {score}."
-            self._log(message, logging.WARNING)
+            self.log(message, logging.WARNING)
             roles, score = set(roles) - {"best"}, None
         return self.folder.roles_that_keep(name, step, score, roles), score
 
@@ -85,7 +85,7 @@ class Writer:
 
     def _logged(self, saved: Candidate | None, name: str) -> Candidate | None:
         if saved is not None:
-            self._log(f"Saved step {saved.step} of {name!r} to {saved.path}.")
+            self.log(f"Saved step {saved.step} of {name!r} to {saved.path}.")
         return saved
 
 

@@ -63,6 +63,8 @@ def set_states(listed: Sequence[Any], states: dict[str, Any]) -> None:
     if new := [name for name in named if name not in states]:
         Notices().warn(f"The checkpoint has no state for the callbacks {new}, which start afresh.")
     for name in named.keys() & states.keys():
+        if strange := sorted(states[name]["attributes"].keys() - set(_attributes(named[name]))):
+            raise ValueError(f"The checkpoint has attributes that {name} does not save: {strange}")
         vars(named[name]).update(states[name]["attributes"])
         if hasattr(named[name], "set_state"):
             named[name].set_state(states[name]["own"])

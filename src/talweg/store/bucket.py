@@ -24,7 +24,7 @@ class Bucket:
         try:
             from fsspec import url_to_fs
 
-            self._system, self._path = url_to_fs(self.root, use_listings_cache=False)
+            self._system, self._path = url_to_fs(self.root)
         except ImportError as error:
             raise ImportError(
                 "A URL needs talweg's extra `remote`, and the package for its scheme, such as s3fs "
@@ -40,6 +40,10 @@ class Bucket:
 
     def _at(self, name: str) -> str:
         return posixpath.join(self._path, name)
+
+    def _call(self, operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._system.invalidate_cache()  # others write here too, and not every store has a switch
+        return _retried(operation, *arguments, **keywords)
 
     def locate(self, name: str) -> str:
         return f"{self.root}/{name}"
@@ -62,36 +66,36 @@ class Bucket:
 
     def names(self) -> list[str]:
         try:
-            paths = _retried(self._system.ls, self._path, detail=False)
+            paths = self._call(self._system.ls, self._path, detail=False)
         except FileNotFoundError:
             return []
         return [posixpath.basename(path.rstrip("/")) for path in paths]
 
     def size(self, name: str) -> int:
-        return int(_retried(self._system.size, self._at(name)))
+        return int(self._call(self._system.size, self._at(name)))
 
     stamp = size
 
     def read(self, name: str) -> bytes:
-        return bytes(_retried(self._system.cat_file, self._at(name)))
+        return bytes(self._call(self._system.cat_file, self._at(name)))
 
     def write(self, name: str, text: str) -> None:
         try:
-            _retried(self._system.pipe_file, self._at(name), text.encode())
+            self._call(self._system.pipe_file, self._at(name), text.encode())
         except FileNotFoundError:
             if "/" not in self._path.strip("/"):
                 raise
             # Some stores, such as SFTP, do have folders. The top one must exist.
-            _retried(self._system.ls, self._path.strip("/").partition("/")[0])
-            _retried(self._system.makedirs, self._path, exist_ok=True)
-            _retried(self._system.pipe_file, self._at(name), text.encode())
+            self._call(self._system.ls, self._path.strip("/").partition("/")[0])
+            self._call(self._system.makedirs, self._path, exist_ok=True)
+            self._call(self._system.pipe_file, self._at(name), text.encode())
 
     def fetch(self, name: str) -> Path:
         assert self._scratch is not None
         local = self._scratch / name
         if not local.exists():
             partial = self._scratch / f"{name}.part"
-            _retried(self._system.get_file, self._at(name), str(partial))
+            self._call(self._system.get_file, self._at(name), str(partial))
             partial.replace(local)
         return local
 
@@ -101,12 +105,12 @@ class Bucket:
         return self._scratch
 
     def publish(self, written: Path) -> str:
-        _retried(self._system.put_file, str(written), self._at(written.name))
+        self._call(self._system.put_file, str(written), self._at(written.name))
         return files.sha256(written)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            _retried(self._system.rm_file, self._at(name))
+            self._call(self._system.rm_file, self._at(name))
 
 
 def _retried(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -117,6 +121,8 @@ def _retried(operation: Callable[..., Any], *arguments: Any, **keywords: Any) ->
         except (FileNotFoundError, PermissionError):
             raise
         except Exception as error:  # each store's client has classes of its own
+            if str(error).startswith("Forbidden"):  # gcsfs's word for a 403
+                raise PermissionError(str(error)) from error
             if not pauses:
                 attempts = len(RETRY_SECONDS) + 1
                 raise ConnectionError(f"{error!r}, in {attempts} attempts") from error

@@ -54,7 +54,7 @@ class Disk:
                 break
             except Timeout:
                 # The system's own lock ends with its process, so its holder is still at work.
-                if isinstance(self._lock, SoftFileLock):
+                if self._has_soft_lock():
                     self._is_lock_stale = True  # so that reading waits only once
                     raise TimeoutError(
                         f"its lock has been held for {LOCK_SECONDS:g} s, and this file system "
@@ -65,6 +65,12 @@ class Disk:
             yield
         finally:
             self._lock.release()
+
+    def _has_soft_lock(self) -> bool:
+        """Newer versions of filelock keep their class, and write their holder into the file."""
+        with suppress(FileNotFoundError):
+            return isinstance(self._lock, SoftFileLock) or os.path.getsize(self._lock.lock_file) > 0
+        return False
 
     def names(self) -> list[str]:
         return os.listdir(self._path)

@@ -3,8 +3,11 @@
 import errno
 import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+from talweg.store.threads import side_by_side
 
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
@@ -51,9 +54,8 @@ def sha256(path: Path) -> str:
 
 def publish(temporary: Path, final: Path) -> str:
     """Sync a finished file, give it its final name for good, and return its checksum."""
-    with ThreadPoolExecutor(1) as pool:
-        checksum = pool.submit(sha256, temporary)  # while the disk is busy
-        sync(temporary)
+    calls: list[Callable[[], object]] = [partial(sha256, temporary), partial(sync, temporary)]
+    checksum, _ = side_by_side(calls)
     os.replace(temporary, final)
     sync(final.parent)
-    return checksum.result()
+    return str(checksum)

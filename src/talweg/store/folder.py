@@ -156,11 +156,18 @@ class Folder:
             )
         return {role: View(self.place, index).candidates(name, role) for role in ROLES}
 
+    def _rivals(self, index: Index, lists: Lists, step: int, roles: Collection[str]) -> Lists:
+        """A step is done again if its checkpoint is damaged, which must not keep its rank then."""
+        if "best" not in roles:
+            return lists
+        view = View(self.place, index)
+        return lists | {"best": [c for c in lists["best"] if c.step != step or not view.damage(c)]}
+
     def roles_that_keep(
         self, name: str, step: int, score: float | None, roles: Collection[str]
     ) -> list[str]:
         with self.reading() as view:
-            before = self._lists(view.index, name)
+            before = self._rivals(view.index, self._lists(view.index, name), step, roles)
         new = Candidate(self.place.locate(f"{name}-{step:08d}"), step, score)
         after = self.policy.after(before, new, roles)
         return [role for role in roles if any(candidate is new for candidate in after[role])]
@@ -189,7 +196,7 @@ class Folder:
             if same_as and os.path.basename(same_as) in before.files:
                 file = os.path.basename(same_as)
             new = Candidate(self.place.locate(file), step, score)
-            lists = self.policy.after(old_lists, new, roles)
+            lists = self.policy.after(self._rivals(before, old_lists, step, roles), new, roles)
             if lists == old_lists:
                 return new if _holds(lists, new) else None
             if self.place.has_lock:

@@ -1,8 +1,8 @@
 """Reading a checkpoint folder, whatever its index and its files disagree on. It writes nothing."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 
 from talweg.store import files
@@ -10,6 +10,7 @@ from talweg.store.index import ROLES, Index, Record
 from talweg.store.names import UNFINISHED, Chains, is_delta, part_of, step_of
 from talweg.store.place import Place
 from talweg.store.ranking import Candidate
+from talweg.store.threads import side_by_side
 
 
 def file_of(candidate: Candidate) -> str:
@@ -50,6 +51,10 @@ class View:
     def _records(self) -> dict[str, Record]:
         return self.index.files | self._found
 
+    @cached_property
+    def _chains(self) -> Chains:
+        return Chains(self._records())
+
     def _candidate(self, file: str, record: Record) -> Candidate:
         return Candidate(self.place.locate(file), record.step, record.score)
 
@@ -59,6 +64,7 @@ class View:
     def newest_first(self, name: str) -> list[Candidate]:
         """Every file that a run could resume from, with or without a role."""
         self._found = found_files(self.place, self.index)
+        vars(self).pop("_chains", None)
         records = self._records()
         by_role = [file for role in ("latest", "kept") for file in self.index.listed(name, role)]
         own = [f for f in dict.fromkeys([*by_role, *records]) if part_of(f, "name") == name]
@@ -83,7 +89,7 @@ class View:
         return file_of(candidate) not in ranked
 
     def chain(self, candidate: Candidate) -> list[str]:
-        return Chains(self._records()).of(file_of(candidate))
+        return self._chains.of(file_of(candidate))
 
     def fetch(self, candidate: Candidate) -> list[Path]:
         """Its base, and the deltas on that."""
@@ -99,8 +105,8 @@ class View:
         if is_delta(chain[0]):
             return f"the file that {chain[0]!r} rests on is gone"
         unchecked = [link for link in chain if link not in self._damage]
-        with ThreadPoolExecutor(2) as pool:  # the deltas beside the base
-            self._damage |= zip(unchecked, pool.map(self._damage_of, unchecked), strict=True)
+        checks = (partial(self._damage_of, link) for link in unchecked)
+        self._damage |= zip(unchecked, side_by_side(checks), strict=True)
         for link in reversed(chain):
             if damage := self._damage[link]:
                 return damage if link == file else f"it rests on {link!r}, and {damage}"

@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from talweg._core import checks
+from talweg._core.memory import overwrite
 from talweg._core.serialization import register
 from talweg._core.variables import is_overwritten
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain.context import Context, Outcome
 from talweg.engine.chain.stage import Stage
 from talweg.engine.gradients import Pairs
-from talweg.engine.state.following import Follower, overwrite
+from talweg.engine.state.following import Follower
 from talweg.wrappers.base import OptimizerWrapper
 
 

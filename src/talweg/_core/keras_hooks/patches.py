@@ -81,6 +81,14 @@ def divert_store(store: Any, **methods: Callable[..., Any]) -> None:
     vars(store).update(methods)
 
 
+def taking_assignments(
+    variable: Variable, take: Callable[[Any], bool]
+) -> AbstractContextManager[None]:
+    """Offer each value that is assigned to `take` first, which says whether it has seen to it."""
+    assign = variable.assign
+    return _replacing(variable, "assign", lambda x: variable.value if take(x) else assign(x))
+
+
 def set_epoch_logs(model: Any, given: Any, own: Any, more: Callable[[], dict[str, Any]]) -> None:
     """If the epoch's last step gives the logs `given`, make its logs from `own` and `more()`."""
 

@@ -25,6 +25,9 @@ class Watcher:
     def before_assign(self, variable: Variable, value: Tensor) -> None:
         """The variable still has its old value."""
 
+    def before_fill(self, variable: Variable) -> None:
+        """It is about to be written in place, and then assigned the value that it has."""
+
     def after_assign(self, variable: Variable, is_handed_back: bool) -> None:
         """`is_handed_back` says that the value is a compiled JAX step's own result."""
 
@@ -115,6 +118,18 @@ def _reported(variable: Variable, value: Any, watchers: list[Any]) -> Iterator[N
         yield
         for watcher in watchers:
             watcher.after_assign(variable, is_handed_back)
+
+
+@contextmanager
+def filling(variable: Variable) -> Iterator[None]:
+    """Report what the block writes into the variable's memory as an assignment."""
+    watchers = _listeners(variable)
+    with own_writes():
+        for watcher in watchers:
+            watcher.before_fill(variable)
+    yield
+    if watchers:
+        variable.assign(native.read(variable))
 
 
 @cache

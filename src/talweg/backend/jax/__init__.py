@@ -1,5 +1,6 @@
 """The JAX back end; see `protocol.Backend`."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from talweg.backend import self_placing
+from talweg.backend.addresses import array_at
 from talweg.backend.jax import branches, rows, settings, versions
 from talweg.backend.jax import kernels as kernels
 from talweg.backend.protocol import Function, FusedJob, Runner, Tensor, Variable
@@ -142,6 +144,19 @@ def known_values(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any] | None]:
 
 def host_bytes(x: Tensor) -> Any:
     return np.asarray(x).ravel().view("uint8")
+
+
+def own_memory(variable: Variable, is_in_fit: bool) -> Any:
+    if [device.platform for device in variable.value.sharding.device_set] != ["cpu"]:
+        return None
+    is_held_elsewhere = not is_in_fit and sys.getrefcount(variable.value) > 2
+    variable.assign(copy(variable.value) if is_held_elsewhere else _taken_over(variable.value))
+    x = variable.value.block_until_ready()
+    return array_at(x.unsafe_buffer_pointer(), x.shape, x.dtype, x)
+
+
+# XLA copies a donated buffer if NumPy or a running program still reads it.
+_taken_over = jax.jit(jax.lax.optimization_barrier, donate_argnums=0)
 
 
 def has_value(variable: Variable) -> bool:

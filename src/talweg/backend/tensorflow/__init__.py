@@ -50,6 +50,7 @@ unusual_places = self_placing.unusual_places
 on_device_of = self_placing.on_device_of
 start_counter = self_placing.start_counter
 has_value = variables.has_value
+own_memory = variables.own_memory
 was_restored = variables.was_restored
 read = read_counter = variables.read
 write = write_counter = variables.write

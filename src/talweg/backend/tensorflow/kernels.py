@@ -10,7 +10,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 from talweg.backend import row_kernels
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.backend.tensorflow import translation
-from talweg.backend.tensorflow.variables import resource_of, share_reads, tracing_for_xla
+from talweg.backend.tensorflow.variables import resource_of, share_reads, tracing_for_xla, unshared
 from talweg.kernels import library
 from talweg.kernels.buffers import buffer_of
 from talweg.kernels.library import kernel_for, thread_count
@@ -48,20 +48,6 @@ def _flattened(gradients: Sequence[IdsAndValues]) -> list[Tensor]:
     ]
 
 
-def _own_memory(variable: Variable) -> Tensor:
-    """The variable's memory, which no other tensor shares.
-
-    Any scatter makes sure of that, by a copy if need be. Even this one, of no rows.
-    """
-    resource = resource_of(variable)
-    no_rows, zero = np.zeros(0, "int32"), np.zeros((), resource.dtype.as_numpy_dtype)
-    tf.raw_ops.ResourceScatterUpdate(resource=resource.handle, indices=no_rows, updates=zero)
-    share_reads(variable)
-    memory = tf.raw_ops.ReadVariableOp(resource=resource.handle, dtype=resource.dtype)
-    # Python's buffers have no bfloat16. The bits are the same memory.
-    return tf.bitcast(memory, tf.int16) if memory.dtype == tf.bfloat16 else memory
-
-
 def update(
     job: row_kernels.RowJob,
     gradients: Sequence[IdsAndValues],
@@ -84,7 +70,7 @@ def update(
     scalars = tf.stack(list(numbers))
     # By then the lookups have let go of the tables, so none has to be copied.
     with tf.control_dependencies([tf.group(given)] if not tf.executing_eagerly() else []):
-        memory = list(map(_own_memory, variables))
+        memory = list(map(unshared, variables))
     if tf.executing_eagerly():  # where `numpy_function` would pass copies
         run(scalars.numpy(), *(np.asarray(memoryview(x)) for x in (*given, *memory)))
         return

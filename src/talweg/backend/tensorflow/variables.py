@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from talweg.backend.addresses import array_at
 from talweg.backend.protocol import (
     Tensor,
     Variable,
@@ -58,6 +60,30 @@ def share_reads(variable: Variable) -> None:
         copies = resource.distribute_strategy.experimental_local_results(resource)
     for copy in copies:
         tf.raw_ops.DisableCopyOnRead(resource=copy.handle)
+
+
+def unshared(variable: Variable) -> Tensor:
+    """The variable's memory, which no other tensor shares.
+
+    Any scatter makes sure of that, by a copy if need be. Even this one, of no rows.
+    """
+    resource = resource_of(variable)
+    no_rows, zero = np.zeros(0, "int32"), np.zeros((), resource.dtype.as_numpy_dtype)
+    tf.raw_ops.ResourceScatterUpdate(resource=resource.handle, indices=no_rows, updates=zero)
+    share_reads(variable)
+    memory = tf.raw_ops.ReadVariableOp(resource=resource.handle, dtype=resource.dtype)
+    # Python's buffers have no bfloat16. The bits are the same memory.
+    return tf.bitcast(memory, tf.int16) if memory.dtype == tf.bfloat16 else memory
+
+
+def own_memory(variable: Variable, is_in_fit: bool) -> Any:
+    resource = resource_of(variable)
+    device = tf.DeviceSpec.from_string(resource.device)
+    is_here = device.device_type == "CPU" and device.job in (None, "localhost")
+    if not is_here or isinstance(resource, tf.distribute.DistributedValues):
+        return None
+    memory = np.asarray(memoryview(unshared(variable)))
+    return array_at(memory.ctypes.data, memory.shape, resource.dtype.as_numpy_dtype, memory)
 
 
 def integer_rows_dtype(dtype: str, stand_in: str) -> str:

@@ -10,8 +10,11 @@ import torch
 
 from talweg.backend import uncompiled
 from talweg.backend.protocol import FindRenewal, Function, Tensor, Variable
+from talweg.backend.scopes import current_stateless_scope
 from talweg.backend.torch import devices, fusion, lookups, replicas, rows
 from talweg.backend.torch import kernels as kernels
+
+_SWAPPED_AT_ONCE = 2**22  # bytes
 
 absolute = torch.abs
 copy = torch.clone
@@ -154,6 +157,14 @@ def host_bytes(x: Tensor) -> Any:
     return x.cpu().reshape(-1).view(torch.uint8).numpy()
 
 
+def own_memory(variable: Variable, is_in_fit: bool) -> Any:
+    x = variable.value
+    if type(x) is not torch.nn.Parameter or not (devices.is_on_host(x) and x.is_contiguous()):
+        return None
+    torch.autograd.graph.increment_version(x)
+    return host_bytes(x.detach()).view(variable.dtype).reshape(tuple(x.shape))
+
+
 def has_value(variable: Variable) -> bool:
     return True
 
@@ -213,9 +224,23 @@ def exchange_if(
     if not condition:
         return
     for first, second in pairs:
-        held = copy(read(first))
-        write(first, read(second))
-        write(second, held)
+        a, b = first.value, second.value
+        is_large = type(a) is type(b) is torch.nn.Parameter and a.nbytes > _SWAPPED_AT_ONCE
+        if is_large and a.dtype == b.dtype and current_stateless_scope() is None:
+            _exchange_in_pieces(a.detach(), b.detach())
+        else:
+            held = copy(read(first))
+            write(first, read(second))
+            write(second, held)
+
+
+def _exchange_in_pieces(first: Tensor, second: Tensor) -> None:
+    """Each keeps its memory, of which users, DDP and CUDA graphs may have views."""
+    rows = max(_SWAPPED_AT_ONCE * len(first) // first.nbytes, 1)
+    for a, b in zip(first.split(rows), second.split(rows), strict=True):
+        held = a.clone()
+        a.copy_(b)
+        b.copy_(held)
 
 
 def summed_replicas() -> int:

@@ -120,14 +120,19 @@ class DebtKeeper:
 
     def follow(self, weight: Variable, value: Tensor, is_whole: bool) -> None:
         """A row that keeps its value keeps its debts, as under a callback that prunes."""
-        differs = native.tensor(value != native.read(weight), "float32")
-        self.debts[id(weight)].forgive(None if is_whole else native.nonzero_rows(differs))
+        rows = None
+        if not is_whole:
+            rows = native.nonzero_rows(native.tensor(value != native.read(weight), "float32"))
+        self.debts[id(weight)].forgive(rows)
 
     def restart(self, weight: Variable) -> None:
         self.debts[id(weight)].forgive()
 
 
 class _DebtFollower(Follower):
+    def _take_in_old_value(self, weight: Variable) -> None:
+        """What a row owes does not depend on its value."""
+
     def before_freeze(self, variable: Variable, is_frozen: bool) -> None:
         """A frozen table's totals stand still."""
 

@@ -46,6 +46,7 @@ class Follower(Watcher):
         self._just_set: set[int] = set()
         self._yet_to_load: set[int] = set()
         self._unset_at_load: set[int] = set()
+        self._filled: set[int] = set()
         self._frozen_at: dict[int, int | None] = {}
         for variable in (self._counter, *weights, *(copy for own in copies for copy in own)):
             watch(variable, self)
@@ -67,7 +68,17 @@ class Follower(Watcher):
         elif self._came_first.pop(id(variable), None) != "weight":
             self._came_first[id(variable)] = "copy"
 
+    def before_fill(self, variable: Variable) -> None:
+        if id(variable) in self._weights:
+            self._filled.add(id(variable))
+            self._take_in_old_value(variable)
+
+    def _take_in_old_value(self, weight: Variable) -> None:
+        self.keeper.follow(weight, native.read(weight), is_whole=False)
+
     def _before_weight_is_set(self, weight: Variable, value: Tensor) -> None:
+        is_filled = id(weight) in self._filled  # so there is no telling which entries are new
+        self._filled.discard(id(weight))
         if id(weight) in self._yet_to_load:
             self._yet_to_load.remove(id(weight))
             return
@@ -79,11 +90,11 @@ class Follower(Watcher):
         self._came_first |= dict.fromkeys(copies - loaded, "weight")
         if not loaded:
             is_whole = any(f.keeper.hides_live_weights() for f in _followers_of(weight))
-            self.keeper.follow(weight, value, is_whole)
+            self.keeper.follow(weight, value, is_whole or is_filled)
 
     def after_unseen_assign(self, variable: Variable) -> None:
         with own_writes():
-            self.keeper.follow(variable, native.copy(native.read(variable)), is_whole=True)
+            self.keeper.follow(variable, native.read(variable), is_whole=True)
 
     def before_load(self, reports_weights: bool) -> None:
         """Keras loads a model's attributes by name, so `g_optimizer` before `generator`."""
@@ -128,7 +139,3 @@ def restart_copies(weight: Variable, but_for: CopyKeeper) -> None:
 
 def _followers_of(weight: Variable) -> list[Follower]:
     return [watcher for watcher in watchers_of(weight) if isinstance(watcher, Follower)]
-
-
-def overwrite(copy: Variable, value: Tensor) -> None:
-    native.write(copy, native.copy(value))

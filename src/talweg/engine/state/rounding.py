@@ -12,6 +12,7 @@ import numpy as np
 
 from talweg.backend import Tensor, native
 from talweg.kernels.program import NOISE_FACTORS, NOISE_STRIDE
+from talweg.store.formats.pieces import Pieces
 
 _LOW = 0xFFFF
 DROPPED = {"bfloat16": _LOW, "float16": 0x1FFF}
@@ -66,8 +67,10 @@ def widened(stored: Tensor, dtype: str) -> Tensor:
     return native.tensor(stored, dtype)
 
 
-def converted(value: Any, dtype: str) -> np.ndarray[Any, Any]:
+def converted(value: Any, dtype: str) -> Any:
     """Host numbers for a variable of `dtype`, where either side may be bits."""
+    if isinstance(value, Pieces) and value.dtype == dtype:
+        return value
     array = np.asarray(value)
     if (array.dtype == BITS) == (dtype == BITS):
         return array

@@ -134,7 +134,8 @@ class Storage:
 
     def _assign(self, store: Any) -> bool:
         keys, variables = list(store.keys()), self._optimizer.stored_variables()
-        saved = [store[str(position)] for position in range(sum(map(str.isdigit, keys)))]
+        read = getattr(store, "lazily", store.__getitem__)  # a checkpoint's reads it when needed
+        saved = [read(str(position)) for position in range(sum(map(str.isdigit, keys)))]
         if saved and len(saved) == len(self.before_build) and not np.any(saved[0]):
             variables = self.before_build  # it was saved before its first step
         frozen = store[FROZEN_POSITIONS] if FROZEN_POSITIONS in keys else []
@@ -152,7 +153,7 @@ class Storage:
         with nullcontext() if _APART in keys else own_writes():
             for variable in variables:
                 if (value := by_variable.get(id(variable))) is None:
-                    value = np.zeros(variable.shape)
+                    value = np.zeros(variable.shape, variable.dtype)
                 variable.assign(rounding.converted(value, variable.dtype))
         if _APART not in keys:
             report_load(variables)

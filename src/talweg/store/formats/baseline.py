@@ -1,7 +1,6 @@
 """What a chain of checkpoints holds, by hashes, and which of its links the next should rest on."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +10,7 @@ from talweg.store.formats import hdf5
 from talweg.store.formats.contents import Array, Contents
 from talweg.store.formats.delta_file import IDS, ROWS, WHOLE, Chain, Delta, listing_of
 from talweg.store.formats.hashing import row_hashes
+from talweg.store.formats.pieces import AnyArray, rows_at
 
 MOST_DELTAS = 16
 MOST_BYTES = 0.75
@@ -36,7 +36,7 @@ class Track(NamedTuple):
     changed_in: Array
 
 
-def _form(array: Array) -> tuple[Any, ...]:
+def _form(array: AnyArray) -> tuple[Any, ...]:
     return array.shape, array.dtype
 
 
@@ -51,7 +51,7 @@ class Baseline:
     def of_chain(cls, chain: Chain, links: Sequence[Link]) -> Self:
         tracks = {}
         for key in chain.contents.essential_keys():
-            array = chain.contents.arrays[key]
+            array = chain.contents.lazily(key)
             hashes = row_hashes(array)
             changed_in = np.zeros(len(hashes), "uint8")
             for place, delta in enumerate(chain.deltas, start=1):
@@ -107,19 +107,17 @@ def _links_to_keep(links: Sequence[Link], costs: list[int], whole: int) -> int:
 
 
 def _delta(contents: Contents, tracks: dict[str, Track], place: int) -> Delta:
-    """It shares no memory with the contents."""
+    """It borrows the memory of the contents."""
 
-    def changes_of(key: str) -> dict[str, Array]:
+    def changes_of(key: str) -> dict[str, AnyArray]:
         array, track = contents.arrays[key], tracks[key]
-        ids = np.flatnonzero(track.changed_in == place)
-        if not len(ids):
+        is_changed = track.changed_in == place
+        if not (count := np.count_nonzero(is_changed)):
             return {}
-        if len(ids) * (array.nbytes // len(track.hashes) + _ID_SIZE) >= array.nbytes:
-            return {WHOLE + key: array.copy()}
-        rows = np.take(array, ids, axis=0)
-        return {ROWS + key: rows, IDS + key: ids.astype(np.min_scalar_type(len(array)))}
+        if count * (array.nbytes // len(track.hashes) + _ID_SIZE) >= array.nbytes:
+            return {WHOLE + key: array}
+        ids = np.flatnonzero(is_changed).astype(np.min_scalar_type(len(array)))
+        return {ROWS + key: rows_at(array, ids), IDS + key: ids}
 
-    with ThreadPoolExecutor(2) as pool:  # most of the time is spent waiting for memory
-        changes = list(pool.map(changes_of, tracks))
-    datasets = {name: array for own in changes for name, array in own.items()}
+    datasets = {name: array for key in tracks for name, array in changes_of(key).items()}
     return Delta(datasets, listing_of(contents), contents.manifest)

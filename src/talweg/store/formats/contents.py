@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from talweg.store.formats.hashing import row_hashes
+from talweg.store.formats.hashing import digest_of, row_hashes
+from talweg.store.formats.pieces import AnyArray
+from talweg.store.formats.pieces import Array as Array
 
-Array: TypeAlias = np.ndarray[Any, Any]
 Manifest: TypeAlias = dict[str, Any]
 
 OWN = "talweg_state/vars/"
@@ -48,13 +49,20 @@ class Contents:
         """Empty for a file from talweg 0.1."""
         return json.loads(self.arrays[DETAILS].tobytes()) if DETAILS in self.arrays else {}
 
+    def lazily(self, key: str) -> AnyArray:
+        return self.arrays.lazily(key) if isinstance(self.arrays, LazyArrays) else self.arrays[key]
+
     def essential_keys(self) -> list[str]:
         """Without the merged weights that follow from others."""
         return [key for key in self.arrays if key not in self.details.get("merged", ())]
 
     @cached_property
     def hashes(self) -> dict[str, Array]:
-        return {key: row_hashes(self.arrays[key]) for key in self.essential_keys()}
+        return {key: row_hashes(self.lazily(key)) for key in self.essential_keys()}
+
+    def digests(self) -> dict[str, str]:
+        known = vars(self).get("hashes", {})
+        return {key: digest_of(self.lazily(key), known.get(key)) for key in self.essential_keys()}
 
     def fingerprint(self) -> "Fingerprint":
         hashes = {key: own for key, own in self.hashes.items() if key != METADATA}
@@ -80,13 +88,17 @@ class Fingerprint(NamedTuple):
 class LazyArrays(Mapping[str, Array]):
     """Reads each array when it is asked for, so that only one is in memory at a time."""
 
-    def __init__(self, keys: list[str], read: Callable[[str], Array]) -> None:
+    def __init__(self, keys: list[str], read: Callable[[str], AnyArray]) -> None:
         self._keys, self._read = dict.fromkeys(keys), read
 
-    def __getitem__(self, key: str) -> Array:
+    def lazily(self, key: str) -> AnyArray:
+        """A large array is not read yet."""
         if key not in self._keys:
             raise KeyError(key)
         return self._read(key)
+
+    def __getitem__(self, key: str) -> Array:
+        return np.asarray(self.lazily(key))
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys

@@ -1,13 +1,15 @@
 """A file with only the rows and arrays that differ from those of another checkpoint."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import h5py
+import numpy as np
 
 from talweg.store.formats import hdf5, keras_file
 from talweg.store.formats.contents import (
@@ -18,7 +20,10 @@ from talweg.store.formats.contents import (
     json_array,
     merged_weight,
 )
-from talweg.store.formats.hashing import row_hashes
+from talweg.store.formats.hashing import digest_of
+from talweg.store.formats.layout import laying_out
+from talweg.store.formats.pieces import AnyArray, Pieces, part_of
+from talweg.store.threads import side_by_side
 
 WHOLE, ROWS, IDS = "whole/", "rows/", "ids/"
 
@@ -31,24 +36,32 @@ class Delta:
         listing: The checkpoint's `keys` and `layer_names`, and how to compute `merged` arrays.
     """
 
-    datasets: dict[str, Array]
+    datasets: dict[str, AnyArray]
     listing: dict[str, Any]
     manifest: Manifest
 
+    def detached(self) -> Self:
+        """With memory of its own, where it had borrowed that of variables."""
+        copies = side_by_side(partial(_copy, array) for array in self.datasets.values())
+        return replace(self, datasets=dict(zip(self.datasets, copies, strict=True)))
+
     def write(self, path: Path) -> None:
         datasets = self.datasets | {"listing": json_array(self.listing)}
-        with h5py.File(path, "w") as file:
+        with path.open("wb") as file, laying_out(file) as layout:
             for key, array in datasets.items():
-                if _is_one_number(array):
-                    file.create_dataset(key, array.shape, array.dtype, fillvalue=array[0])
+                if isinstance(array, np.ndarray) and _is_one_number(array):
+                    layout.file.create_dataset(key, array.shape, array.dtype, fillvalue=array[0])
                 else:
-                    hdf5.put(file, key, array)
-            hdf5.put_digests(file, ((key, row_hashes(array)) for key, array in datasets.items()))
-            file.attrs["talweg"] = hdf5.encoded(self.manifest).decode()
+                    layout.put(key, array)
+            hdf5.finish(layout, {key: digest_of(x) for key, x in datasets.items()}, self.manifest)
+
+
+def _copy(array: AnyArray) -> AnyArray:
+    return np.asarray(array) if isinstance(array, Pieces) else array.copy()
 
 
 def _is_one_number(array: Array) -> bool:
-    """As the row clocks of a lazy average are after each swap. HDF5 stores that in no space."""
+    """As the row clocks of a lazy average often are. HDF5 stores that in no space."""
     is_plain = array.ndim == 1 and array.dtype.kind in "if" and len(array) > 1
     return is_plain and array[0] != 0 and bool((array == array[0]).all())
 
@@ -68,30 +81,54 @@ class Chain:
     def __init__(self, paths: Sequence[Path], thoroughly: bool = False) -> None:
         with ExitStack() as open_files:
             try:
-                self._base = keras_file.read(paths[0], open_files, thoroughly)
-                self.deltas = [open_files.enter_context(h5py.File(p, "r")) for p in paths[1:]]
-                if thoroughly:
-                    for delta in self.deltas:
+                base = keras_file.read(paths[0], open_files, thoroughly)
+                self.deltas = [open_files.enter_context(hdf5.opened(p)) for p in paths[1:]]
+                for delta in self.deltas:
+                    keys = hdf5.items_of(delta)
+                    if hdf5.DIGESTS not in keys:
+                        raise ValueError("a delta has lost its checksums")
+                    if thoroughly:
                         hdf5.check_digests(delta)
-                self.contents = self._newest() if self.deltas else self._base
+                self.contents = _newest(base, self.deltas) if self.deltas else base
             except MemoryError:
                 raise
             except Exception as error:  # zip, HDF5, zlib and JSON each have their own
                 raise ValueError(f"it cannot be read ({error})") from error
             self.close = open_files.pop_all().close
 
-    def _newest(self) -> Contents:
-        listing = json.loads(hdf5.get(self.deltas[-1], "listing").tobytes())
-        self._merged = listing["merged"]
-        manifest = hdf5.decoded(self.deltas[-1].attrs["talweg"])
-        return Contents(LazyArrays(listing["keys"], self._read), listing["layer_names"], manifest)
 
-    def _read(self, key: str) -> Array:
-        if key in self._merged:
-            return merged_weight(self.contents.arrays, self._merged[key])
-        wholes = [place for place, delta in enumerate(self.deltas) if WHOLE + key in delta]
-        array = hdf5.get(self.deltas[wholes[-1]], WHOLE + key) if wholes else self._base.arrays[key]
-        for delta in self.deltas[wholes[-1] + 1 if wholes else 0 :]:
-            if IDS + key in delta:
-                array[hdf5.get(delta, IDS + key)] = hdf5.get(delta, ROWS + key)
+def _newest(base: Contents, deltas: list[Any]) -> Contents:
+    listing = json.loads(hdf5.get(deltas[-1], "listing").tobytes())
+    stored = LazyArrays(listing["keys"], partial(_read, base, deltas))
+
+    def read(key: str) -> AnyArray:
+        recipe = listing["merged"].get(key)
+        return merged_weight(stored, recipe) if recipe else stored.lazily(key)
+
+    manifest = hdf5.decoded(deltas[-1].attrs["talweg"])
+    return Contents(LazyArrays(listing["keys"], read), listing["layer_names"], manifest)
+
+
+def _read(base: Contents, deltas: list[Any], key: str) -> AnyArray:
+    wholes = [place for place, delta in enumerate(deltas) if WHOLE + key in delta]
+    array = hdf5.lazily(deltas[wholes[-1]], WHOLE + key) if wholes else base.lazily(key)
+    for delta in deltas[wholes[-1] + 1 if wholes else 0 :]:
+        if IDS + key in delta:
+            array = _with_rows(array, delta[IDS + key], hdf5.lazily(delta, ROWS + key))
+    return array
+
+
+def _with_rows(array: AnyArray, ids: Any, rows: AnyArray) -> AnyArray:
+    """`ids` is a dataset of rising numbers, which is searched in the file."""
+    if not isinstance(array, Pieces):
+        array[ids[...]] = rows
         return array
+    beneath, ids = array.fill, ids if isinstance(rows, Pieces) else ids[...]
+
+    def fill(target: Array, start: int) -> None:
+        beneath(target, start)
+        first, end = (bisect_left(ids, row) for row in (start, start + len(target)))
+        if first < end:
+            target[ids[first:end].astype("int64") - start] = part_of(rows, slice(first, end))
+
+    return replace(array, fill=fill)

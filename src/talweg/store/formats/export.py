@@ -19,7 +19,7 @@ def export(contents: Contents, path: str | os.PathLike[str]) -> None:
             f"Export it to a `.weights.h5` file. Received: {str(path)!r}"
         )
     keys = [key for key in arrays if path.suffix == ".keras" or not key.startswith(MEMBERS)]
-    plain = Contents(LazyArrays(keys, arrays.__getitem__), contents.layer_names, contents.manifest)
+    plain = Contents(LazyArrays(keys, contents.lazily), contents.layer_names, contents.manifest)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         keras_file.write(plain, Path(scratch, path.name))
         files.publish(Path(scratch, path.name), path)

@@ -6,35 +6,41 @@ which only signs change, is 2^-32.
 """
 
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from talweg.kernels import library
-
-Array: TypeAlias = np.ndarray[Any, Any]
+from talweg.store.formats.pieces import AnyArray, Array, Pieces, bytes_of, pieces_of
+from talweg.store.threads import side_by_side
 
 _SMALLEST_BY_ROWS = 4096
 _WIDEST_ROW = _BLOCK = 2**20  # bytes; a block stays in the cache between its two passes
 _SMALLEST_FOR_KERNEL = 2**23  # bytes, also for each thread
 
 
-def has_rows(array: Array) -> bool:
+def has_rows(array: AnyArray) -> bool:
     """If not, it counts as one row."""
     if array.nbytes < _SMALLEST_BY_ROWS or array.dtype.hasobject or not array.ndim:
         return False
     return 1 < array.nbytes // len(array) <= _WIDEST_ROW
 
 
-def row_hashes(array: Array) -> Array:
-    if array.dtype.hasobject:
-        return _one_hash(repr(array.tolist()).encode())
-    flat = np.ascontiguousarray(array).reshape(-1).view("uint8")
+def row_hashes(array: AnyArray) -> Array:
     if not has_rows(array):
-        return _one_hash(flat.data)
-    rows, hashes = flat.reshape(len(array), -1), np.empty(len(array), "uint64")
+        return _one_hash(array)
+    hashes = np.empty(len(array), "uint64")
+    if isinstance(array, Pieces):
+        for span, piece in pieces_of(array):
+            _hash_into(piece, hashes[span])
+    else:
+        _hash_into(np.ascontiguousarray(array), hashes)
+    return hashes
+
+
+def _hash_into(array: Array, hashes: Array) -> Array:
+    rows = bytes_of(array).reshape(len(array), -1)
     hash_rows: Any = _hash_rows
     if _suits_kernel(rows) and (kernel := library.row_sums_kernel()):
         hash_rows = partial(_hash_rows_by_kernel, kernel)
@@ -42,17 +48,30 @@ def row_hashes(array: Array) -> Array:
     if threads < 2:
         hash_rows(rows, hashes)
     else:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(hash_rows, *(np.array_split(x, threads) for x in (rows, hashes))))
+        shares = zip(*(np.array_split(x, threads) for x in (rows, hashes)), strict=True)
+        side_by_side((partial(hash_rows, *share) for share in shares), threads)
     return hashes
 
 
-def digest_of(hashes: Array) -> str:
-    return hashlib.sha256(hashes.data).hexdigest()[:32]
+def digest_of(array: AnyArray, hashes: Array | None = None) -> str:
+    """Of its `row_hashes`. If those are not given, they are never all in memory."""
+    digest = hashlib.sha256()
+    if hashes is not None or not has_rows(array):
+        digest.update((_one_hash(array) if hashes is None else hashes).data)
+    else:
+        for _, piece in pieces_of(array):
+            digest.update(_hash_into(piece, np.empty(len(piece), "uint64")).data)
+    return digest.hexdigest()[:32]
 
 
-def _one_hash(content: Any) -> Array:
-    return np.frombuffer(hashlib.sha256(content).digest()[:8], "uint64")
+def _one_hash(array: AnyArray) -> Array:
+    digest = hashlib.sha256()
+    if array.dtype.hasobject:
+        digest.update(repr(np.asarray(array).tolist()).encode())
+    else:
+        for _, piece in pieces_of(array):
+            digest.update(bytes_of(piece).data)
+    return np.frombuffer(digest.digest()[:8], "uint64")
 
 
 @lru_cache(16)

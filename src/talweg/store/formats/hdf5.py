@@ -3,16 +3,19 @@
 import base64
 import json
 import zlib
-from collections.abc import Iterable
 from typing import Any
 
+import h5py
 import ml_dtypes
 import numpy as np
 
 from talweg.store.formats.contents import OWN, Array, Manifest, json_array
-from talweg.store.formats.hashing import digest_of, row_hashes
+from talweg.store.formats.hashing import digest_of
+from talweg.store.formats.layout import Layout
+from talweg.store.formats.pieces import AnyArray, Pieces
 
 DIGESTS = f"{OWN}digests"
+_SMALLEST_IN_PIECES = 2**18  # bytes
 
 
 def encoded(manifest: Manifest) -> bytes:
@@ -23,39 +26,50 @@ def decoded(text: bytes | str) -> Manifest:
     return dict(json.loads(zlib.decompress(base64.b64decode(text))))
 
 
-def put(file: Any, key: str, array: Array) -> None:
-    _note_dtype(file.create_dataset(key, data=array), array)
+def opened(file: Any) -> Any:
+    """Without HDF5's own lock, which a process that forks meanwhile would keep."""
+    return h5py.File(file, "r", locking=False)
 
 
-def reserve(file: Any, key: str, array: Array) -> int:
-    """Make room for an array, and return where in the file its bytes belong."""
-    dataset = file.create_dataset(key, array.shape, array.dtype)
-    _note_dtype(dataset, array)
-    first = (slice(1),) * array.ndim
-    dataset[first] = array[first]  # the first write allocates all of it
-    return int(dataset.id.get_offset())
+def items_of(file: Any) -> dict[str, Any]:
+    """Its groups and datasets. One that would have other files read is refused."""
+    links: dict[str, Any] = {}
+    file.visititems_links(links.__setitem__)
+    items = {key: file[key] for key, link in links.items() if isinstance(link, h5py.HardLink)}
+    for key in links:
+        item = items.get(key)
+        if item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)):
+            raise ValueError(f"{key!r} is a link, or is stored in another file")
+    return items
 
 
-def _note_dtype(dataset: Any, array: Array) -> None:
-    if array.dtype == ml_dtypes.bfloat16:
-        dataset.attrs["dtype"] = "bfloat16"
+def lazily(file: Any, key: str) -> AnyArray:
+    dataset = file[key]
+    is_bfloat16 = dataset.dtype.kind == "V" and dataset.attrs.get("dtype") == "bfloat16"
+    dtype = np.dtype(ml_dtypes.bfloat16) if is_bfloat16 else dataset.dtype
+    if dataset.nbytes < _SMALLEST_IN_PIECES or dtype.hasobject:
+        array = np.asarray(dataset[...])
+        return array.view(dtype) if is_bfloat16 else array
+
+    def fill(target: Array, start: int) -> None:
+        dataset.read_direct(target.view(dataset.dtype), np.s_[start : start + len(target)])
+
+    return Pieces(dataset.shape, dtype, fill)
 
 
 def get(file: Any, key: str) -> Array:
-    dataset = file[key]
-    array = np.asarray(dataset[...])
-    is_bfloat16 = array.dtype.kind == "V" and dataset.attrs.get("dtype") == "bfloat16"
-    return array.view(ml_dtypes.bfloat16) if is_bfloat16 else array
+    return np.asarray(lazily(file, key))
 
 
-def put_digests(file: Any, hashes: Iterable[tuple[str, Array]]) -> None:
+def finish(layout: Layout, digests: dict[str, str], manifest: Manifest) -> None:
     """HDF5 has no checksums of its own for plain datasets, and the index with them may be lost."""
-    put(file, DIGESTS, json_array({key: digest_of(own) for key, own in hashes}))
+    layout.put(DIGESTS, json_array(digests))
+    layout.file.attrs["talweg"] = np.bytes_(encoded(manifest))  # a `str` would get no checksum
 
 
 def check_digests(file: Any) -> None:
     digests = json.loads(get(file, DIGESTS).tobytes()) if DIGESTS in file else {}
     for key, digest in digests.items():
-        array = get(file, key)
-        if not array.dtype.hasobject and digest_of(row_hashes(array)) != digest:
+        array = lazily(file, key)
+        if not array.dtype.hasobject and digest_of(array) != digest:
             raise ValueError(f"the checksum of {key!r} differs")

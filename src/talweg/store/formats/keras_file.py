@@ -1,22 +1,26 @@
 """`.keras` and `.weights.h5` files, written and read without a model."""
 
 import io
-import shutil
 import struct
-import tempfile
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import h5py
-import numpy as np
 
 from talweg.store.formats import hdf5
-from talweg.store.formats.contents import MEMBERS, Array, Contents, LazyArrays, bytes_array
+from talweg.store.formats.contents import (
+    MEMBERS,
+    Array,
+    Contents,
+    LazyArrays,
+    Manifest,
+    bytes_array,
+)
+from talweg.store.formats.layout import Layout, laying_out
 
 WEIGHTS_MEMBER = "model.weights.h5"
-_SMALLEST_GAP = 2**18  # bytes
 _LONGEST_COMMENT = 2**16 - 1
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member; it ends with two further lengths
 
@@ -24,12 +28,9 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member; it ends with two fur
 def write(contents: Contents, path: Path) -> None:
     manifest = hdf5.encoded(contents.manifest)
     if path.suffix != ".keras":
-        with h5py.File(path, "w") as file:
-            _name_layers(file, contents)
-            for key, array in contents.arrays.items():
-                hdf5.put(file, key, array)
-            hdf5.put_digests(file, contents.hashes.items())
-            file.attrs["talweg"] = manifest.decode()
+        with path.open("wb") as file, laying_out(file) as layout:
+            _put(layout, contents, list(contents.arrays))
+            hdf5.finish(layout, contents.digests(), contents.manifest)
         return
     if len(manifest) > _LONGEST_COMMENT:
         raise ValueError(
@@ -40,36 +41,17 @@ def write(contents: Contents, path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for key in members:
             archive.writestr(key.removeprefix(MEMBERS), contents.arrays[key].tobytes())
-        with archive.open(WEIGHTS_MEMBER, "w", force_zip64=True) as member:
-            _stream(contents, [key for key in contents.arrays if key not in members], member)
+        weights = archive.open(WEIGHTS_MEMBER, "w", force_zip64=True)
+        with weights, laying_out(weights) as layout:
+            _put(layout, contents, [key for key in contents.arrays if key not in members])
         # Not as a member: Keras would take that for an asset, and unpack the whole file to load it.
         archive.comment = manifest
 
 
-def _name_layers(file: Any, contents: Contents) -> None:
-    for group, name in contents.layer_names.items():
-        file.create_group(group).attrs["name"] = name
-
-
-def _stream(contents: Contents, keys: list[str], target: IO[bytes]) -> None:
-    """HDF5 needs to seek, and a member cannot. So it is laid out first, with gaps for the bulk."""
-    with tempfile.TemporaryFile() as layout:
-        with h5py.File(layout, "w") as file:
-            _name_layers(file, contents)
-            gaps = {}
-            for key in keys:
-                array = contents.arrays[key]
-                if array.nbytes < _SMALLEST_GAP or array.dtype.hasobject:
-                    hdf5.put(file, key, array)
-                else:
-                    gaps[hdf5.reserve(file, key, array)] = key
-        layout.seek(0)
-        for offset, key in sorted(gaps.items()):
-            target.write(layout.read(offset - layout.tell()))
-            bulk = np.ascontiguousarray(contents.arrays[key]).reshape(-1).view("uint8")
-            target.write(bulk.data)
-            layout.seek(offset + len(bulk))
-        shutil.copyfileobj(layout, target)
+def _put(layout: Layout, contents: Contents, keys: list[str]) -> None:
+    layout.name_layers(contents.layer_names)
+    for key in keys:
+        layout.put(key, contents.lazily(key))
 
 
 def read(path: Path, open_files: ExitStack, thoroughly: bool = False) -> Contents:
@@ -86,21 +68,27 @@ def read(path: Path, open_files: ExitStack, thoroughly: bool = False) -> Content
         window = open_files.enter_context(_StoredMember(path, weights))
         file = open_files.enter_context(h5py.File(window, "r"))
     else:
-        file = open_files.enter_context(h5py.File(path, "r"))
+        file = open_files.enter_context(hdf5.opened(path))
         manifest = file.attrs["talweg"]
-        if thoroughly:
-            hdf5.check_digests(file)
     keys, layer_names = list(members), {}
-
-    def note(key: str, item: Any) -> None:
+    for key, item in hdf5.items_of(file).items():
         if isinstance(item, h5py.Dataset) and key != hdf5.DIGESTS:
             keys.append(key)
         elif "name" in item.attrs:
             layer_names[key] = str(item.attrs["name"])
-
-    file.visititems(note)
-    arrays = LazyArrays(keys, lambda key: members[key] if key in members else hdf5.get(file, key))
+    if thoroughly:
+        hdf5.check_digests(file)
+    arrays = LazyArrays(keys, lambda k: members[k] if k in members else hdf5.lazily(file, k))
     return Contents(arrays, layer_names, hdf5.decoded(manifest))
+
+
+def manifest_of(path: Path) -> Manifest:
+    """Of a delta too. It checks nothing."""
+    if path.suffix == ".keras":
+        with zipfile.ZipFile(path) as archive:
+            return hdf5.decoded(archive.comment)
+    with hdf5.opened(path) as file:
+        return hdf5.decoded(file.attrs["talweg"])
 
 
 class _StoredMember(io.FileIO):

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from talweg.store.files import CheckpointError
 from talweg.store.formats.delta_file import Chain
+from talweg.store.formats.keras_file import manifest_of
 from talweg.store.ranking import Candidate
-from talweg.store.reading import View
+from talweg.store.reading import View, file_of
 
 
 def _chain_or_damage(view: View, candidate: Candidate) -> Chain | str:
@@ -15,6 +16,14 @@ def _chain_or_damage(view: View, candidate: Candidate) -> Chain | str:
         )
     except ValueError as error:
         return str(error)
+
+
+def _lacks_optimizer(view: View, candidate: Candidate) -> bool:
+    """At a glance, as there may be hundreds. Damage is left for the full check to report."""
+    try:
+        return manifest_of(view.place.fetch(file_of(candidate)))["optimizer"] is None
+    except Exception:
+        return False
 
 
 def opened(view: View, candidate: Candidate) -> Chain:
@@ -28,8 +37,11 @@ def opened(view: View, candidate: Candidate) -> Chain:
 
 def newest(view: View, name: str, report: Callable[[str], None]) -> tuple[Candidate, Chain] | None:
     """The newest that is sound. One of weights alone comes last, unless it is the latest."""
-    candidates, latest, weights_alone = view.newest_first(name), view.candidates(name, "latest"), []
+    candidates, latest = view.newest_first(name), view.candidates(name, "latest")
+    weights_alone: list[Candidate] = []
     for candidate in candidates:
+        if weights_alone and _lacks_optimizer(view, candidate):
+            continue
         chain = _chain_or_damage(view, candidate)
         if isinstance(chain, str):
             report(f"The checkpoint {candidate.path!r} is damaged and skipped: {chain}.")

@@ -221,10 +221,15 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
     def has_shadow_copy(self) -> bool:
         return bool(self.built)
 
-    def _bring_up_to_date(self) -> None:
-        self._stage.restart_frozen()
+    def _bring_up_to_date(self, for_swap: bool = False) -> None:
+        stage = self._stage
+        stage.restart_frozen()
         with own_writes():
-            self._stage.outside.settle()
+            (
+                stage.settle_for_swap
+                if for_swap and stage.outside is stage
+                else stage.outside.settle
+            )()
 
     def assign_average_vars(self, variables: Iterable[Variable]) -> None:
         """Overwrite variables with their averages, for good.
@@ -251,7 +256,7 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         with uninterrupted(), own_writes():
             swap_in, always = not self.swapped, native.read(self._swapped) >= 0
             if swap_in:
-                self._bring_up_to_date()
+                self._bring_up_to_date(for_swap=True)
                 for entry in self._averages:
                     entry.fill_stash()
             native.exchange_if(always, [entry.swapped_pair() for entry in self._averages])

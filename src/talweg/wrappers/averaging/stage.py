@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import keras
 
+from talweg._core.memory import overwrite
 from talweg.backend import Tensor, Variable, kernels, native
 from talweg.engine.chain.context import Context, Outcome, SharedAverages
 from talweg.engine.chain.merging import standardize, why_no_kernel
 from talweg.engine.chain.stage import Stage, Supplies
 from talweg.engine.gradients import Pairs, TouchedRows, values_of
-from talweg.engine.state.following import Follower, overwrite
+from talweg.engine.state.following import Follower
 from talweg.engine.update.plans import Plans
 from talweg.engine.update.rows import warn_of_failure
 from talweg.wrappers.averaging.non_trainable import NonTrainableValues
@@ -147,6 +148,12 @@ class AveragingStage(Stage):
         for entry in _not_frozen(list(self.entries.values()), frozen):
             with native.constants_in(entry.dtype):
                 entry.settle(self.settings.share, self.now())
+
+    def settle_for_swap(self) -> None:
+        super().settle()
+        for entry in self.entries.values():
+            with native.constants_in(entry.dtype):
+                entry.settle(self.settings.share, self.now(), keeps_weights=True)
 
     def quiet_tables(self) -> list[Variable]:
         return []  # a swap moves every row

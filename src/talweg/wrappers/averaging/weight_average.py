@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TypeAlias
 
+import numpy as np
+
+from talweg._core import memory
+from talweg._core.memory import Array
 from talweg.backend import Tensor, Variable, kernels, native
 from talweg.backend.protocol import IdsAndValues
 from talweg.backend.row_kernels import RowJob
@@ -16,6 +20,11 @@ from talweg.kernels.program import Recorder, Traced
 
 Share: TypeAlias = Callable[[Tensor, Tensor, str], Tensor]
 """(since, until, dtype) to the share in the average of a weight that was constant meanwhile."""
+
+_EQUAL = 2**30
+"""In a large table, the clock of a row whose average equals it, so that a swap passes it over."""
+
+_ENTRIES_AT_ONCE = 2**19
 
 
 @dataclass(eq=False)
@@ -45,7 +54,7 @@ class Average:
             if copy is self.row_clocks:
                 self.set_clocks(now)
             else:
-                native.write(copy, native.copy(value))
+                memory.overwrite(copy, value)
 
     def read_weight(self) -> Tensor:
         return native.tensor(native.read(self.weight), self.dtype)
@@ -61,10 +70,37 @@ class Average:
     def swapped_value(self) -> Tensor:
         return native.copy(native.read(self.weight if self.stash is None else self.average))
 
-    def settle(self, share: Share, now: Tensor) -> None:
-        if self.row_clocks is not None:
+    def settle(self, share: Share, now: Tensor, keeps_weights: bool = False) -> None:
+        """`keeps_weights`: no row will change before a step or another settling sees it."""
+        if self.row_clocks is None:
+            return
+        if (average := memory.memory_of(self.average)) is None:
             native.write(self.average, self.value(share, now))
             self.set_clocks(now)
+            return
+        clocks = np.array(memory.on_host(native.read(self.row_clocks)))
+        self._settle_in_place(average, clocks, share, now)
+        if keeps_weights:
+            self.row_clocks.assign(clocks)
+        else:
+            self.set_clocks(now)
+
+    def _settle_in_place(self, average: Array, clocks: Array, share: Share, now: Tensor) -> None:
+        weight = memory.on_host(native.read(self.weight))
+        count = max(_ENTRIES_AT_ONCE // weight[0].size, 1)
+        unsettled = np.flatnonzero(clocks != _EQUAL)
+        for start in range(0, len(unsettled), count):
+            ids = unsettled[start : start + count]
+            rows = slice(ids[0], ids[-1] + 1) if ids[-1] - ids[0] < len(ids) else ids
+            differs = (weight[rows] != average[rows]).reshape(len(ids), -1).any(axis=1)
+            clocks[ids[~differs]] = _EQUAL
+            if len(ids := ids[differs]):
+                padded = np.resize(ids, count)  # JAX would compile anew for each other shape
+                since = _not_after(native.tensor(clocks[padded].astype("int32")), now)
+                shares = along_rows(share(since, now, self.dtype), weight.ndim)
+                old, new = (native.tensor(x[padded].astype(self.dtype)) for x in (average, weight))
+                average[ids] = memory.on_host(native.blend(old, new, shares))[: len(ids)]
+                clocks[ids] = int(now)
 
     def set_clocks(self, now: Tensor) -> None:
         zeros = native.zeros_like(native.read(self.row_clocks))
@@ -95,7 +131,7 @@ class Average:
     def forget_live_weight(self) -> None:
         """While swapped, make the average the weight that training goes on from."""
         weight, live = self.swapped_pair()
-        native.write(live, native.copy(native.read(weight)))
+        memory.overwrite(live, native.read(weight))
 
 
 def settle_by_kernel(

@@ -1,0 +1,59 @@
+"""Reading and writing large variables where they lie, so that no table is in memory twice."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from talweg._core.keras_hooks.callers import running_fits
+from talweg._core.keras_hooks.watching import filling, own_writes
+from talweg.backend import Tensor, Variable, native
+from talweg.backend.scopes import current_stateless_scope
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+FEWEST_ENTRIES = 2**21  # a copy of fewer does no harm
+
+
+def is_worth_it(variable: Variable) -> bool:
+    is_large = isinstance(variable, keras.Variable) and math.prod(variable.shape) >= FEWEST_ENTRIES
+    if not is_large or variable.dtype in ("string", "bool"):
+        return False
+    return not (native.is_tracing() or current_stateless_scope())
+
+
+def on_host(x: Tensor) -> Array:
+    """For reading. It borrows the tensor's memory if that is on the host."""
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    return np.asarray(native.host_bytes(x).view(dtype).reshape(tuple(x.shape)))
+
+
+def memory_of(variable: Variable) -> Array | None:
+    """`Backend.own_memory`, where that is worth it. Nobody hears of what is written there."""
+    if not is_worth_it(variable):
+        return None
+    with own_writes():
+        memory: Array | None = native.own_memory(variable, any(True for _ in running_fits()))
+    return memory
+
+
+@contextmanager
+def assigning(variable: Variable) -> Iterator[Array]:
+    """What the block makes of this array of its value is then assigned, in place if it can be."""
+    if memory_of(variable) is None:
+        yield (value := np.array(variable.numpy()))
+        variable.assign(value)
+    else:
+        with filling(variable):
+            yield np.asarray(memory_of(variable))
+
+
+def overwrite(copy: Variable, value: Tensor) -> None:
+    """Give it a copy of the value."""
+    if (memory := memory_of(copy)) is None:
+        native.write(copy, native.copy(value))
+    else:
+        memory[...] = on_host(value)
