@@ -90,6 +90,7 @@ bench: .venv/.dev
 	for run in tables.py "tables.py --variants" dense.py checkpoints.py deltas.py missing.py \
 		monitoring.py growth.py; do \
 		$(BIN)/python benchmarks/$$run --device $(DEVICE) || exit; done
+	test $(DEVICE) != cpu || $(BIN)/python benchmarks/memory.py --rows 400000 4000000
 	$(BIN)/python benchmarks/kills.py
 	$(BIN)/python benchmarks/kills.py --incremental
 

@@ -93,7 +93,7 @@ def sasrec(path, optimizer, rows, generator):
 
     def score():
         for copy, weight in zip(unpadded.trainable_weights, model.trainable_weights, strict=True):
-            copy.assign(weight.value[: copy.shape[0]])
+            copy.assign(keras.ops.copy(weight.value[: copy.shape[0]]))
         return next_item.ndcg(ranker, sequences, generator)
 
     return lambda: next_item.train_an_epoch(model, [s[:-2] for s in sequences], generator), score

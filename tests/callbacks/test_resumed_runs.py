@@ -15,6 +15,7 @@ from support.processes import start_python
 from talweg import TalwegWarning
 from talweg.callbacks import AdvanceEpoch, KeepCheckpoints, UseAverages
 from talweg.optimizers import SGD, EpochAdam, LazyAdam
+from talweg.resuming import callback_state
 
 X, Y = data(22)
 
@@ -346,3 +347,13 @@ def test_what_a_run_refuses_or_warns_of(tmp_path):
     with pytest.warns(TalwegWarning, match="Validate on a fixed part"):
         keeper.fit(model, X, Y, validation_data=Shuffling(), validation_steps=2)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.once
+def test_a_checkpoint_sets_only_the_attributes_that_a_callback_saves():
+    listed = [keras.callbacks.ModelCheckpoint("best.keras")]
+    states = callback_state.get_states(listed)
+    states["ModelCheckpoint"]["attributes"]["filepath"] = "elsewhere.keras"
+    with pytest.raises(ValueError, match=r"does not save: \['filepath'\]"):
+        callback_state.set_states(listed, states)
+    assert listed[0].filepath == "best.keras"

@@ -177,3 +177,29 @@ def test_a_load_that_fails_half_way_says_so(in_place, tmp_path, monkeypatch):
     for load in (saver.restore, saver.warm_start):
         with pytest.raises(CheckpointError, match=r"the model is spoilt.*Input/output"):
             load(model, candidate)
+
+
+def test_the_mean_of_large_tables_goes_through_files(in_place, tmp_path):
+    in_place()
+    saver, models = ModelSaver(tmp_path), [new_model(seed=seed) for seed in range(4)]
+    candidates = [saver.save_keep(model, step) for step, model in enumerate(models[:3])]
+    tables = [model.get_weights()[0] for model in models]
+    with pytest.raises(ZeroDivisionError):
+        saver.average(models[3], candidates, score_fn=lambda model: 1 / 0)
+    assert_identical(models[3].weights, tables[3:])
+    saver.average(models[3], candidates)
+    assert_close(models[3].weights, [np.mean(tables[:3], axis=0)])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("verbose", [0, 1])
+def test_a_long_save_and_a_long_load_show_their_progress(verbose, tmp_path, monkeypatch, capsys):
+    saver, model = ModelSaver(tmp_path, verbose=verbose), new_model()
+    monkeypatch.setattr("talweg.store.progress.FEWEST_BYTES", 10**6)
+    saver.save_latest(model, 1)
+    assert not capsys.readouterr().out
+    monkeypatch.setattr("talweg.store.progress.PATIENCE", 0)
+    saver.restore(model, saver.save_latest(model, 2))
+    shown = capsys.readouterr().out
+    for text in ("Writing a checkpoint", "Checking model-", "Reading layers/", "3/3"):
+        assert (text in shown) == bool(verbose)

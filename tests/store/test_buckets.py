@@ -144,3 +144,38 @@ def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
     with pytest.raises(ImportError, match=r"gcsfs.*dir='gs://bucket/run'"):
         ModelSaver("gs://bucket/run")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_store_that_takes_no_options_and_keeps_listings_and_one_that_forbids(tmp_path):
+    from fsspec import register_implementation
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    from talweg.store.bucket import Bucket
+
+    class Strict(MemoryFileSystem):
+        """Like SFTP in its arguments, the Hub in its listings, and GCS in its errors."""
+
+        protocol, listing, refusals = "strict", None, 0
+
+        def __init__(self):
+            super().__init__()
+
+        def invalidate_cache(self, path=None):
+            self.listing = None
+
+        def ls(self, path, **options):
+            self.listing = self.listing or super().ls(path, **options)
+            return self.listing
+
+        def cat_file(self, path):
+            Strict.refusals += 1
+            raise OSError(f"Forbidden: {path}")
+
+    register_implementation("strict", Strict, clobber=True)
+    bucket = Bucket(f"strict://{tmp_path.name}/run")
+    for names in (["a"], ["a", "b"]):
+        bucket.write(names[-1], "text")
+        assert sorted(bucket.names()) == names
+    with pytest.raises(PermissionError):
+        bucket.read("a")
+    assert Strict.refusals == 1

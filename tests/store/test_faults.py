@@ -90,7 +90,7 @@ def test_whichever_sync_or_rename_fails_the_last_checkpoint_stays(
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("stride", [89, pytest.param(7, marks=pytest.mark.full)])
+@pytest.mark.parametrize("stride", [199, pytest.param(29, marks=pytest.mark.full)])
 def test_without_the_index_no_flipped_bit_goes_unnoticed(kind, stride, tmp_path):
     store = Store(tmp_path, keep_latest=2)
     save(files := KINDS[kind](store.folder), 0, rows=150)

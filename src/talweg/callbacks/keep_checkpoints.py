@@ -179,7 +179,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         epochs, verbose = fit_arguments.get("epochs", 1), fit_arguments.get("verbose", "auto")
         run = Run(model, feed, [c for c in listed if c is not self], self, epochs, verbose)
         self._always_validates = fit_arguments.get("validation_freq", 1) == 1
-        self._preemption.requested = False
+        self._preemption.requested, self.saver._writer.verbose = False, verbose
         with ExitStack() as cleanup:
             # Before any worker is forked, so that Ctrl-C spares it.
             self._ending = ending = Ending()
@@ -241,7 +241,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._epoch_cut_short = False
         if self._run is None:
-            self._ending = None
+            self._ending, self.saver._writer.verbose = None, (self.params or {}).get("verbose", 1)
             self._preemption.watch(self.model)
             # Callbacks are not told of `validation_freq`, under which some epochs have no score.
             fit = running_fit(self.model)

@@ -49,6 +49,8 @@ class ModelSaver:
             the lines go to the logger "talweg".
         incremental: Whether to write only the rows and tensors that have changed. Such a checkpoint
             is not a Keras file by itself, but `export` makes one of it.
+        verbose: As for `fit`. Unless it is 0, a save or a load that takes over three seconds shows
+            its progress.
 
     Example:
         >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -73,6 +75,7 @@ class ModelSaver:
         compare_fn: IsBetter | None = None,
         log_fn: Callable[[str], Any] | None = None,
         incremental: bool = False,
+        verbose: int = 1,
     ) -> None:
         for name, function in (("compare_fn", compare_fn), ("log_fn", log_fn)):
             if function is not None and not callable(function):
@@ -89,6 +92,7 @@ class ModelSaver:
         )
         self._folder = Folder(dir, policy, self._report)
         self._writer = Writer(self._folder, self.save_format, self.incremental, self._log)
+        self._writer.verbose = checks.integer("verbose", verbose)
         literal = Path(dir).absolute()  # where talweg 0.1 put "~/run" and "gs://bucket/run"
         if str(literal) != self.dir and os.path.exists(literal / INDEX_NAME):
             self._report(
@@ -103,7 +107,7 @@ class ModelSaver:
 
     @property
     def _reader(self) -> Reader:
-        return Reader(self._folder, self._writer.files, self._report)
+        return Reader(self._writer, self._report)
 
     def _log(self, message: str, level: int = logging.INFO) -> None:
         if self._log_fn is None:

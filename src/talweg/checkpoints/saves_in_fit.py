@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from talweg.backend import native
+from talweg.checkpoints import bars
 from talweg.checkpoints.capturing import ready_to_save
 from talweg.checkpoints.writer import Writer
 
@@ -61,7 +62,7 @@ class SavesInFit:
             self._in_progress.add_done_callback(self._log_failure)
             thread.shutdown(wait=False)
         else:
-            with self._writer.folder.writing():
+            with bars.showing(self._writer.verbose), self._writer.folder.writing():
                 _call_all(prepare())
 
     def _log_failure(self, write: Future[None]) -> None:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import isfinite
 from typing import Any
 
 import keras
 import numpy as np
 
+from talweg.checkpoints.moving import assign
+from talweg.checkpoints.walk import borrowed
+from talweg.store.formats.pieces import AnyArray, Array, kept_aside, part_of
 from talweg.store.ranking import Candidate, IsBetter
 
 
@@ -26,7 +30,7 @@ def mean_of(
         load(candidate)
         trial = _with_one_more(mean, len(used), model)
         if score_fn is not None:
-            model.set_weights(trial)
+            set_weights(model, trial)
             scored = replace(candidate, score=score_fn(model))
             if not isfinite(scored.score or 0) or (soup and is_better(soup, scored)):
                 continue
@@ -38,16 +42,35 @@ def mean_of(
     return mean, used
 
 
-def _with_one_more(mean: list[Any], count: int, model: Any) -> list[Any]:
+def weights_of(model: Any) -> list[AnyArray]:
+    """Copies, of which the large ones are in temporary files."""
+    return [
+        kept_aside(value, value.dtype, value.__getitem__) for value in map(borrowed, model.weights)
+    ]
+
+
+def set_weights(model: Any, values: list[AnyArray]) -> None:
+    for weight, value in zip(model.weights, values, strict=True):
+        assign(weight, value, None)
+
+
+def _with_one_more(mean: list[AnyArray], count: int, model: Any) -> list[AnyArray]:
     """Weights that are no floats, such as counters, keep the first checkpoint's values."""
-    result = []
+    result: list[AnyArray] = []
     for position, weight in enumerate(model.weights):
-        value = np.array(keras.ops.convert_to_numpy(weight))
-        if keras.backend.is_float_dtype(weight.dtype):
-            value = value.astype("float64" if weight.dtype == "float64" else "float32")
-            if count:
-                value = mean[position] + (value - mean[position]) / (count + 1)
-        elif count:
-            value = mean[position]
-        result.append(np.asarray(value))
+        value = borrowed(weight)
+        if not keras.backend.is_float_dtype(weight.dtype):
+            result.append(mean[position] if count else value.copy())
+            continue
+        dtype = np.dtype("float64" if value.dtype == "float64" else "float32")
+        part = partial(_mean_of_rows, mean[position] if count else None, count, value, dtype)
+        result.append(kept_aside(value, dtype, part))
     return result
+
+
+def _mean_of_rows(mean: AnyArray | None, count: int, value: Array, dtype: Any, rows: Any) -> Any:
+    new = value[rows].astype(dtype)
+    if mean is None:
+        return new
+    old = part_of(mean, rows)
+    return old + (new - old) / (count + 1)

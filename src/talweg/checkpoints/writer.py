@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from talweg.checkpoints import bars
 from talweg.checkpoints.capturing import capture
 from talweg.store.folder import Folder
 from talweg.store.formats.contents import Contents, Fingerprint
@@ -18,6 +19,8 @@ SUFFIXES = {"keras": ".keras", "weights": ".weights.h5"}
 class Writer:
     """The writing half of a `ModelSaver`, which `SavesInFit` uses too."""
 
+    verbose: Any = 1
+
     def __init__(
         self, folder: Folder, save_format: str, incremental: bool, log: Callable[..., None]
     ) -> None:
@@ -29,12 +32,12 @@ class Writer:
         self, model: Any, with_optimizer: bool, step: int, role: str, score: float | None, name: str
     ) -> Candidate | None:
         """A model that has not changed since the last save at this step shares that one's file."""
-        with self.folder.writing():
+        with bars.showing(self.verbose), self.folder.writing():
             roles, score = self.wanted(step, [role], score, name)
             if not roles:  # which may still evict, under a smaller count
                 return self.offer(_never_called, step, roles, score, name)
             contents, last = self.capture(model, with_optimizer), self._last_written.get(name)
-            is_repeat = last and last[0].step == step and last[1].matches(contents.fingerprint())
+            is_repeat = last and last[0].step == step and last[1] == contents.fingerprint()
             if last and is_repeat and self.folder.lists(last[0]):
                 return self.offer(_never_called, step, roles, score, name, same_as=last[0].path)
             saved = self.prepare(contents, step, roles, score, name)()

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from talweg.store.progress import Job
 from talweg.store.threads import side_by_side
 
+_BLOCK = 2**20
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -48,8 +50,12 @@ def sync(path: Path) -> None:
 
 
 def sha256(path: Path) -> str:
+    digest, job = hashlib.sha256(), Job(f"Checking {path.name}", path.stat().st_size)
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(_BLOCK):
+            digest.update(block)
+            job.advance(len(block))
+    return digest.hexdigest()
 
 
 def publish(temporary: Path, final: Path) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -13,7 +14,7 @@ def side_by_side(calls: Iterable[Callable[[], Result]], threads: int = 2) -> lis
         waits: list[Callable[[], Result]] = []
         for call in calls:
             try:
-                waits.append(pool.submit(call).result)
+                waits.append(pool.submit(copy_context().run, call).result)
             except RuntimeError:
                 waits.append(call)
         return [wait() for wait in waits]

@@ -9,7 +9,7 @@ import numpy as np
 from talweg.store.formats import hdf5
 from talweg.store.formats.contents import Array, Contents
 from talweg.store.formats.delta_file import IDS, ROWS, WHOLE, Chain, Delta, listing_of
-from talweg.store.formats.hashing import row_hashes
+from talweg.store.formats.hashing import digest_of_hashes, hash_count, hashes_in_pieces, row_hashes
 from talweg.store.formats.pieces import AnyArray, rows_at
 
 MOST_DELTAS = 16
@@ -63,12 +63,12 @@ class Baseline:
         return cls(links, tracks)
 
     def plan(self, contents: Contents, usable: int) -> tuple[Self, Delta | None]:
-        """Compare, given how many of the first links are still there.
+        """Compare, given how many of the first links are still there. This baseline is used up.
 
         Returns:
             The next baseline, but for its new link; and what to write, or None for a new base.
         """
-        tracks = {key: self._compared(key, contents) for key in contents.hashes}
+        tracks = {key: self._compared(key, contents) for key in contents.essential_keys()}
         whole = sum(contents.arrays[key].nbytes for key in tracks)
         costs = sum(self._costs(contents.arrays[key], track) for key, track in tracks.items())
         kept = _links_to_keep(self.links[:usable], np.asarray(costs).tolist(), whole)
@@ -78,11 +78,18 @@ class Baseline:
         return following, _delta(contents, tracks, kept) if kept else None
 
     def _compared(self, key: str, contents: Contents) -> Track:
-        form, hashes, old = _form(contents.arrays[key]), contents.hashes[key], self.tracks.get(key)
-        changed_in = np.full(len(hashes), len(self.links), "uint8")
-        if old is not None and old.form == form:
-            changed_in = np.maximum(old.changed_in, changed_in * (hashes != old.hashes))
-        return Track(form, hashes, changed_in)
+        array, track = contents.arrays[key], self.tracks.get(key)
+        if track is None or track.form != _form(array):
+            changed_in = np.full(hash_count(array), len(self.links), "uint8")
+            return Track(_form(array), row_hashes(array), changed_in)
+        for span, hashes in hashes_in_pieces(array):
+            track.changed_in[span][hashes != track.hashes[span]] = len(self.links)
+            track.hashes[span] = hashes
+        return track
+
+    def digests(self) -> dict[str, str]:
+        """`Contents.digests` of what was last compared, without another pass."""
+        return {key: digest_of_hashes([track.hashes]) for key, track in self.tracks.items()}
 
     def _costs(self, array: Array, track: Track) -> Array:
         """For each link, the bytes that a delta on it needs for this array."""

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from talweg.store.formats.hashing import digest_of, row_hashes
+from talweg.store.formats.hashing import digest_of
 from talweg.store.formats.pieces import AnyArray
 from talweg.store.formats.pieces import Array as Array
 
@@ -43,6 +43,7 @@ class Contents:
     arrays: Mapping[str, Array]
     layer_names: dict[str, str]
     manifest: Manifest
+    known_digests: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def details(self) -> dict[str, Any]:
@@ -56,17 +57,15 @@ class Contents:
         """Without the merged weights that follow from others."""
         return [key for key in self.arrays if key not in self.details.get("merged", ())]
 
-    @cached_property
-    def hashes(self) -> dict[str, Array]:
-        return {key: row_hashes(self.lazily(key)) for key in self.essential_keys()}
-
     def digests(self) -> dict[str, str]:
-        known = vars(self).get("hashes", {})
-        return {key: digest_of(self.lazily(key), known.get(key)) for key in self.essential_keys()}
+        if not self.known_digests:
+            self.known_digests.update((k, digest_of(self.lazily(k))) for k in self.essential_keys())
+        return self.known_digests
 
     def fingerprint(self) -> "Fingerprint":
-        hashes = {key: own for key, own in self.hashes.items() if key != METADATA}
-        return Fingerprint(hashes, self.manifest)
+        return Fingerprint(
+            {k: d for k, d in self.digests().items() if k != METADATA}, self.manifest
+        )
 
     def detached(self) -> Self:
         """With memory of its own, where it had borrowed that of variables."""
@@ -76,13 +75,8 @@ class Contents:
 class Fingerprint(NamedTuple):
     """Tells whether a model has changed since it was saved."""
 
-    hashes: dict[str, Array]
+    digests: dict[str, str]
     manifest: Manifest
-
-    def matches(self, other: Self) -> bool:
-        if (self.manifest, self.hashes.keys()) != (other.manifest, other.hashes.keys()):
-            return False
-        return all(np.array_equal(own, other.hashes[key]) for key, own in self.hashes.items())
 
 
 class LazyArrays(Mapping[str, Array]):

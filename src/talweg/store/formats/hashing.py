@@ -6,16 +6,18 @@ which only signs change, is 2^-32.
 """
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from talweg.kernels import library
-from talweg.store.formats.pieces import AnyArray, Array, Pieces, bytes_of, pieces_of
+from talweg.store.formats.pieces import AnyArray, Array, bytes_of, pieces_of
 from talweg.store.threads import side_by_side
 
 _SMALLEST_BY_ROWS = 4096
+_ROWS_AT_ONCE = 2**20
 _WIDEST_ROW = _BLOCK = 2**20  # bytes; a block stays in the cache between its two passes
 _SMALLEST_FOR_KERNEL = 2**23  # bytes, also for each thread
 
@@ -27,15 +29,14 @@ def has_rows(array: AnyArray) -> bool:
     return 1 < array.nbytes // len(array) <= _WIDEST_ROW
 
 
+def hash_count(array: AnyArray) -> int:
+    return len(array) if has_rows(array) else 1
+
+
 def row_hashes(array: AnyArray) -> Array:
-    if not has_rows(array):
-        return _one_hash(array)
-    hashes = np.empty(len(array), "uint64")
-    if isinstance(array, Pieces):
-        for span, piece in pieces_of(array):
-            _hash_into(piece, hashes[span])
-    else:
-        _hash_into(np.ascontiguousarray(array), hashes)
+    hashes = np.empty(hash_count(array), "uint64")
+    for span, some in hashes_in_pieces(array):
+        hashes[span] = some
     return hashes
 
 
@@ -53,14 +54,29 @@ def _hash_into(array: Array, hashes: Array) -> Array:
     return hashes
 
 
-def digest_of(array: AnyArray, hashes: Array | None = None) -> str:
-    """Of its `row_hashes`. If those are not given, they are never all in memory."""
+def hashes_in_pieces(array: AnyArray) -> Iterator[tuple[slice, Array]]:
+    """`row_hashes`, of which only a part is in memory at a time."""
+    if not has_rows(array):
+        yield slice(1), _one_hash(array)
+        return
+    pieces = pieces_of(array)
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:  # so the threads get long shares
+        spans = (
+            slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(array), _ROWS_AT_ONCE)
+        )
+        pieces = ((span, array[span]) for span in spans)
+    for span, piece in pieces:
+        yield span, _hash_into(piece, np.empty(len(piece), "uint64"))
+
+
+def digest_of(array: AnyArray) -> str:
+    return digest_of_hashes(hashes for _, hashes in hashes_in_pieces(array))
+
+
+def digest_of_hashes(pieces: Iterable[Array]) -> str:
     digest = hashlib.sha256()
-    if hashes is not None or not has_rows(array):
-        digest.update((_one_hash(array) if hashes is None else hashes).data)
-    else:
-        for _, piece in pieces_of(array):
-            digest.update(_hash_into(piece, np.empty(len(piece), "uint64")).data)
+    for hashes in pieces:
+        digest.update(hashes.data)
     return digest.hexdigest()[:32]
 
 

@@ -13,6 +13,7 @@ from talweg.store.formats.contents import OWN, Array, Manifest, json_array
 from talweg.store.formats.hashing import digest_of
 from talweg.store.formats.layout import Layout
 from talweg.store.formats.pieces import AnyArray, Pieces
+from talweg.store.progress import Job
 
 DIGESTS = f"{OWN}digests"
 _SMALLEST_IN_PIECES = 2**18  # bytes
@@ -51,8 +52,11 @@ def lazily(file: Any, key: str) -> AnyArray:
         array = np.asarray(dataset[...])
         return array.view(dtype) if is_bfloat16 else array
 
+    job = Job(f"Reading {key}", dataset.nbytes)
+
     def fill(target: Array, start: int) -> None:
         dataset.read_direct(target.view(dataset.dtype), np.s_[start : start + len(target)])
+        job.advance(target.nbytes)
 
     return Pieces(dataset.shape, dtype, fill)
 

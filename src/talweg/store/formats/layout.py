@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from talweg.store.formats.pieces import AnyArray, bytes_of, pieces_of
+from talweg.store.progress import Job
 
 _PAGE = 2**12
 _SMALLEST_GAP = 2**16  # bytes
@@ -49,10 +50,12 @@ def laying_out(target: IO[bytes]) -> Iterator[Layout]:
     with h5py.File(memory, "w", libver=_WITH_CHECKSUMS) as file:
         yield (layout := Layout(file))
     memory.seek(0)
+    job = Job("Writing a checkpoint", sum(array.nbytes for array in layout.gaps.values()))
     for offset, array in sorted(layout.gaps.items()):
         target.write(memory.read(offset - memory.tell()))
         for _, piece in pieces_of(array):
             target.write(bytes_of(piece).data)
+            job.advance(piece.nbytes)
         memory.seek(offset + array.nbytes)
     target.write(memory.read(memory.size - memory.tell()))
 

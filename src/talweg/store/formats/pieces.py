@@ -1,6 +1,8 @@
 """Arrays that are read a few rows at a time, so that a table is never in memory twice."""
 
 import math
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -84,3 +86,19 @@ def rows_at(array: Array, ids: Array) -> Pieces:
         np.take(array, ids[start : start + len(target)], axis=0, out=target, mode="clip")
 
     return Pieces((len(ids), *array.shape[1:]), array.dtype, fill)
+
+
+def kept_aside(like: Array, dtype: np.dtype[Any], rows: Callable[[Any], Array]) -> AnyArray:
+    """Shaped `like` another, with each slice from `rows`. A large one goes to a temporary file."""
+    if like.nbytes < PIECE_SIZE:
+        return np.array(rows(...), dtype)
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the result)
+
+    def fill(target: Array, start: int) -> None:
+        file.seek(start * target.nbytes // len(target))
+        file.readinto(bytes_of(target).data)
+
+    weakref.finalize(result := Pieces(like.shape, dtype, fill), file.close)
+    for span in spans_of(like):
+        file.write(bytes_of(np.ascontiguousarray(rows(span), dtype)).data)
+    return result

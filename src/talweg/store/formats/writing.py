@@ -44,6 +44,7 @@ class Deltas(WholeFiles):
             baseline = self._baselines.pop(series, None) or self._found(view, *series)
             usable = self._usable_links(view, baseline)
         following, delta = baseline.plan(contents, usable)
+        contents.known_digests.update(following.digests())
         delta = delta.detached() if delta and detach else delta
         write_base = None if delta else super().prepare(contents, name, detach)
 
