@@ -23,6 +23,8 @@ from hypothesis import settings
 from support.arrays import ON_CPU
 
 BACKEND = keras.backend.backend()
+SLOW_FOLDERS = {"jax": {"addons", "callbacks", "groups", "missing", "wrappers"}}
+SLOW_FOLDERS["tensorflow"] = SLOW_FOLDERS["jax"] | {"checkpoints", "config", "engine"}
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=8, database=None)
 settings.load_profile("quick")
@@ -53,10 +55,16 @@ def backends_of(item):
     return ("jax", "tensorflow", "torch") if marker is None else marker.args
 
 
+def is_left_to_torch(item):
+    """Tracing and compiling make each `fit` slow, so for some folders torch alone is quick."""
+    is_for_here = any(map(item.get_closest_marker, ("stack", "once", "backend")))
+    return item.path.parent.name in SLOW_FOLDERS.get(BACKEND, ()) and not is_for_here
+
+
 def part_of(item):
     """A slow case is a repeat here if it is another back end's turn to run it."""
     if not any(not m.args or BACKEND in m.args for m in item.iter_markers("full")):
-        return "quick"
+        return "rest" if is_left_to_torch(item) else "quick"
     if not item.get_closest_marker("in_turn"):
         return "rest"
     backends = backends_of(item)

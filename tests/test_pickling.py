@@ -59,6 +59,7 @@ def value_for(name, folder):
         "values": [0.5, 0.25],
         "scale_fn": reciprocal,
         "select": "bias",
+        "initializer": "uniform",
         "embedding": keras.layers.Embedding(4, 2),
         "parts": {"embeddings": talweg.optimizers.SGD(0.5, 0.5)},
         "gradient_transformers": [talweg.transforms.GradientCentralization()],

@@ -208,6 +208,7 @@ def test_weights_move_only_if_nothing_points_at_them_and_may_move_away_again():
 
 
 @pytest.mark.backend("torch")
+@pytest.mark.full
 @pytest.mark.parametrize("shape", [(0,), (), (300, 300)])
 def test_one_kernel_serves_any_length_and_any_layout_of_the_gradient(shape, fused):
     def run(optimizer):

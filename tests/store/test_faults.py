@@ -116,6 +116,7 @@ def test_a_chain_is_read_and_exported_in_pieces(tmp_path, monkeypatch):
         read(dataset, target, *arguments)
 
     monkeypatch.setattr(pieces, "PIECE_SIZE", 100_000)
+    monkeypatch.setattr("talweg.store.formats.delta_file._MOST_IDS_IN_MEMORY", 10_000)
     monkeypatch.setattr(h5py.Dataset, "read_direct", noting)
     assert resumed_step(store, rows=60_000) == 2
     with store.folder.reading() as view, closing(opening.opened(view, newest)) as chain:

@@ -26,6 +26,7 @@ from talweg.store.formats.pieces import AnyArray, Pieces, part_of
 from talweg.store.threads import side_by_side
 
 WHOLE, ROWS, IDS = "whole/", "rows/", "ids/"
+_MOST_IDS_IN_MEMORY = 2**22  # bytes
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,11 @@ def _read(base: Contents, deltas: list[Any], key: str) -> AnyArray:
 
 
 def _with_rows(array: AnyArray, ids: Any, rows: AnyArray) -> AnyArray:
-    """`ids` is a dataset of rising numbers, which is searched in the file."""
+    """`ids` is a dataset of rising numbers. A long one is searched in the file."""
     if not isinstance(array, Pieces):
         array[ids[...]] = rows
         return array
-    beneath, ids = array.fill, ids if isinstance(rows, Pieces) else ids[...]
+    beneath, ids = array.fill, ids if ids.nbytes > _MOST_IDS_IN_MEMORY else ids[...]
 
     def fill(target: Array, start: int) -> None:
         beneath(target, start)
