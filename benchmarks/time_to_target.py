@@ -6,14 +6,18 @@ times the time of a `fit` step, for which the optimizers take turns.
 
 import json
 import os
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
 from harness import Contender, command_line, fit_in_turns, race
 
 SEEDS = (0, 1, 2)
-RATES_TRIED = 5
+LADDERS = {
+    "beta_1": (0.3, 0.5, 0.7, 0.9, 0.95),
+    "beta_2": (0.8, 0.95, 0.999),
+    "weight_decay": (0.001, 0.01, 0.1, 1.0),
+}
 SHORTER_LENGTHS = (0.7, 0.5, 0.35, 0.25, 0.18)
 EVALUATIONS = 10
 REFERENCE = "Keras AdamW"
@@ -24,13 +28,13 @@ def rows_of(data, ids):
     return [part[ids] for part in x] if isinstance(x, list) else x[ids], y[ids]
 
 
-def trainer(task, name):
+def trainer(task, name, settings):
     """Compiles once; each run starts from its seed's weights and from fresh optimizer state."""
     import keras
 
     import talweg
 
-    model = task.compiled_for(name)
+    model = task.compiled_for(name, settings)
     optimizer = model.optimizer
     optimizer.build(model.trainable_variables)
     fresh_state = [np.array(variable.numpy()) for variable in optimizer.variables]
@@ -42,7 +46,6 @@ def trainer(task, name):
         logs = model.evaluate(*task.validation, size, 0, callbacks=callbacks, return_dict=True)
         return np.nan_to_num(logs["loss"], nan=1e9)
 
-    @cache
     def curve(rate, length, seed):
         """[step, loss] pairs, under a tenth of linear warm-up and a linear decay to 0."""
         keras.utils.set_random_seed(seed)
@@ -65,36 +68,48 @@ def trainer(task, name):
     return curve
 
 
-def best_rates(middle, curve):
-    """The best two of five, by full runs of one seed. It widens at an edge, or else narrows."""
+def curves_for(task, name):
+    """A function from settings, a run's length and a seed to that run's curve."""
+    compiled = lru_cache(3)(lambda **settings: trainer(task, name, settings))
 
-    def loss(rate):
-        return curve(rate, 1.0, SEEDS[0])[:, 1].min()
+    @cache
+    def curve(length, seed, learning_rate, **settings):
+        return compiled(**settings)(learning_rate, length, seed)
 
-    rates = [middle / 3, middle, middle * 3]
-    while len(rates) < RATES_TRIED:
-        best = min(rates, key=loss)
-        place = rates.index(best)
-        if place in (0, len(rates) - 1):
-            new = best * 3 if place else best / 3
-        else:
-            new = (best * min(rates[place - 1], rates[place + 1], key=loss)) ** 0.5
-        rates = sorted([*rates, new])
-    return sorted(rates, key=loss)[:2]
+    return curve
 
 
-def outcome(curve, rate, length):
-    mean = np.mean([curve(rate, length, seed) for seed in SEEDS], axis=0)
-    return {"rate": rate, "length": length, "curve": mean.tolist(), "best": mean[:, 1].min()}
+def best_settings(settings, curve):
+    """Each setting in turn moves along its ladder, for as long as a full run ends lower."""
+
+    def loss(settings):
+        return curve(1.0, SEEDS[0], **settings)[:, 1].min()
+
+    ladders = LADDERS | {"learning_rate": [settings["learning_rate"] * 2**k for k in range(-9, 9)]}
+    for name in filter(settings.__contains__, ["learning_rate", *LADDERS, "learning_rate"]):
+        ladder, place = ladders[name], ladders[name].index(settings[name])
+        for way in (ladder[:place][::-1], ladder[place + 1 :]):
+            for value in way:
+                if loss(tried := settings | {name: value}) >= loss(settings):
+                    break
+                settings = tried
+            if settings[name] != ladder[place]:
+                break
+    return settings
 
 
-def tuned(middle, curve, target):
+def outcome(curve, settings, length):
+    mean = np.mean([curve(length, seed, **settings) for seed in SEEDS], axis=0)
+    best = mean[:, 1].min()
+    return {"settings": settings, "length": length, "curve": mean.tolist(), "best": best}
+
+
+def tuned(first, curve, target):
     """The same search for all. Without a target, the lowest loss that it finds becomes that."""
-    full = [outcome(curve, rate, 1.0) for rate in best_rates(middle, curve)]
-    tried = [min(full, key=lambda each: each["best"])]
+    tried = [outcome(curve, best_settings(first, curve), 1.0)]
     for length in SHORTER_LENGTHS:
         longer = tried[-1]
-        tried.append(outcome(curve, longer["rate"], length))
+        tried.append(outcome(curve, longer["settings"], length))
         if tried[-1]["best"] > max(longer["best"], target or -np.inf):
             break
     target = target or min(each["best"] for each in tried)
@@ -109,7 +124,7 @@ def curves_of(task_name, folder):
     path, task = folder / f"{task_name}.json", TASKS[task_name](full_size=False)
     results = json.loads(path.read_text()) if path.exists() else {}
     for name in [name for name in task.contenders if name not in results]:
-        curve = trainer(task, name)
+        curve = curves_for(task, name)
         target = None if name == REFERENCE else results[REFERENCE]["target"]
         results[name] = tuned(task.contenders[name][1], curve, target)
         path.write_text(json.dumps(results))
@@ -121,8 +136,7 @@ def measure(task_name, name):
     from tasks import TASKS
 
     task = TASKS[task_name](full_size=True)
-    model = task.compiled_for(name)
-    model.optimizer.learning_rate = task.contenders[name][1] / 9
+    model = task.compiled_for(name, task.contenders[name][1] | {"learning_rate": 0.001})
     steps = 10 if (task_name, name) == ("movielens", REFERENCE) else task.steps // 10
     ids = np.resize(np.arange(len(task.training[1])), steps * task.batch_size)
     fit_in_turns(model, *rows_of(task.training, ids), task.batch_size)
@@ -132,9 +146,11 @@ def report(task_name, task, results, ms, ax):
     target = results[REFERENCE]["target"]
     baseline = results[task.baseline]["steps"]
     print(f"\n{task_name}: target {target:.4f}; times as a share of {task.baseline}'s")
+    print(f"  {'':<20}learning_rate, {', '.join(LADDERS)}")
     for name, result in results.items():
         steps, losses = np.transpose(result["curve"])
-        line = f"  {name:<20}rate {result['rate']:<8.2g}best {losses.min():.4f}{ms[name]:8.2f} ms"
+        settings = ", ".join(f"{value:g}" for value in result["settings"].values())
+        line = f"  {name:<20}{settings:<26}best {losses.min():.4f}{ms[name]:8.2f} ms"
         if result["steps"]:
             seconds = result["steps"] * ms[name] / 1000
             line += f"{result['steps']:6} steps{seconds:8.2f} s"
