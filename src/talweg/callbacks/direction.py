@@ -44,13 +44,11 @@ class AutoModeSaver(ModelSaver):
     """Until `settle` can ask the metric, its mode is the folder's, or else that of the name."""
 
     def __init__(self, dir: str | os.PathLike[str], monitor: str, **options: Any) -> None:
-        self._monitor, self._is_settled = monitor, False
+        self._monitor, self.is_settled = monitor, False
         self._known_mode = stored_mode(dir) or mode_of_name(monitor)
         super().__init__(dir, mode=self._known_mode or "min", **options)
 
     def settle(self, model: Any, logged: Collection[str]) -> None:
-        if self._is_settled:
-            return
         by_name = mode_of_name(self._monitor)
         mode = mode_of_metric(self._monitor, model, logged) or by_name
         if mode is None:
@@ -65,7 +63,7 @@ class AutoModeSaver(ModelSaver):
             warnings.warn(message, TalwegWarning, stacklevel=2)
             mode = by_name
         self._folder.rank_by(mode)
-        self._known_mode, self._is_settled = mode, True
+        self._known_mode, self.is_settled = mode, True
 
     def save_best(self, model: Any, score: Any, step: int, name: str = "model") -> Candidate | None:
         if self._known_mode is None:

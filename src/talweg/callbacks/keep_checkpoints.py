@@ -10,6 +10,7 @@ import keras
 from talweg._core import checks
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.callers import running_fit
+from talweg._core.notices import Notices
 from talweg.backend import native
 from talweg.callbacks.direction import AutoModeSaver
 from talweg.callbacks.preemption import Ending, Preemption
@@ -17,12 +18,22 @@ from talweg.checkpoints import ModelSaver
 from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.saver import checked_score
 from talweg.checkpoints.saves_in_fit import SavesInFit
-from talweg.resuming.arguments import feed_for
+from talweg.resuming import settings
+from talweg.resuming.arguments import feed_for, with_defaults
+from talweg.resuming.going_on import go_on_from
 from talweg.resuming.run import Run
+from talweg.resuming.script import Script
+from talweg.resuming.validation import Validation
+from talweg.wrappers.nesting import innermost
+
+_SETTINGS_OF_FIT = (
+    *("epochs", "batch_size", "steps_per_epoch", "shuffle", "class_weight"),
+    *("validation_split", "validation_steps", "validation_freq"),
+)
 
 
 class KeepCheckpoints(keras.callbacks.Callback):
-    """Keeps the best and the latest checkpoints of a run, and saves and stops on SIGTERM.
+    """Keeps the best and the latest checkpoints of a run, and saves and stops on a signal.
 
     There are two ways to use it. Call its own `fit` in place of the model's, and a run that was
     stopped goes on by itself when you start the script again. Or give it to `model.fit` as a
@@ -41,8 +52,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
         keep_latest: How many of the latest checkpoints to keep, or 0 for none.
         keep_every: If given, a checkpoint is also kept for good after every so many epochs.
         save_freq: "epoch" saves after each epoch. A number also saves the latest checkpoint after
-            every so many batches. With a number, the `step` of a checkpoint counts batches.
-            Otherwise it counts finished epochs.
+            every so many batches. With a number, or with `validate_every`, the `step` of a
+            checkpoint counts batches. Otherwise it counts finished epochs.
         background: Whether files are written in a thread while training goes on. A failed write
             then raises its error at the next save, or at the end of training.
         incremental: Whether to write only the rows and tensors that have changed. Such a checkpoint
@@ -97,16 +108,20 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._preemption = Preemption()
         self._saves = SavesInFit(self.saver._writer)
         self._epochs = self._batches = 0
+        self._is_validating = False
         self._run: Run | None = None
         self._ending: Ending | None = None
+        self._script: Script | None = None
 
     @property
     def preempted(self) -> bool:
-        """Whether the last `fit` was stopped by SIGTERM."""
+        """Whether the last `fit` was stopped by a signal."""
         return self._preemption.requested or bool(self._ending and self._ending.received)
 
     def resume(self, model: Any) -> int:
         """Restore the latest checkpoint, for a run that gives this callback to `model.fit`.
+
+        A setting of the model or its optimizer that the script has edited since then takes effect.
 
         Args:
             model: The built and compiled model to load the checkpoint into.
@@ -116,12 +131,18 @@ class KeepCheckpoints(keras.callbacks.Callback):
             Pass it to `model.fit` as `initial_epoch`.
         """
         with self._newest(model) as checkpoint:
+            self._script = script = self._script_of(model, {})
             if checkpoint is None:
                 return 0
             epoch = self._take_progress(checkpoint)
             checkpoint.check_to_resume(model)
-            checkpoint.load(model)
+            script.compare_with(checkpoint)
+            script.load(checkpoint)
             return epoch
+
+    def _script_of(self, model: Any, others: dict[str, Any]) -> Script:
+        monitor = self.monitor if self._ranks else None
+        return Script(model, self.saver.dir, others | {"monitor": monitor})
 
     @contextmanager
     def _newest(self, model: Any) -> Iterator[Checkpoint | None]:
@@ -142,12 +163,23 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._batches = manifest["progress"]["batches"]
         return int(manifest["progress"]["epochs"])
 
-    def fit(self, model: Any, x: Any, y: Any = None, *, seed: int = 0, **fit_arguments: Any) -> Any:
+    def fit(
+        self,
+        model: Any,
+        x: Any,
+        y: Any = None,
+        *,
+        seed: int = 0,
+        validate_every: int | None = None,
+        restore_best: bool = False,
+        **fit_arguments: Any,
+    ) -> Any:
         """Start a run through `model.fit`, or go on with the run that is in the folder.
 
-        However often the run is stopped, it ends on the weights of an unbroken run. If the run has
-        already finished or stopped early, this returns at once. On SIGTERM or Ctrl-C it saves after
-        the current batch, and then ends the process as that signal would.
+        However often the run is stopped, it ends on the weights of an unbroken run. A setting that
+        the script has edited in between takes effect, and a warning names it. If the run has
+        already finished or stopped early, this returns at once. On SIGTERM, SIGUSR1 or Ctrl-C it
+        saves after the current batch, and then ends the process as that signal would.
 
         The history, the metrics of the current epoch and Keras's own callbacks are restored. A
         callback of your own is restored if it has the methods `get_state()` and `set_state(state)`.
@@ -155,10 +187,13 @@ class KeepCheckpoints(keras.callbacks.Callback):
 
         Args:
             model: A compiled Keras model.
-            x: The data, as arrays, a `PyDataset`, a `tf.data.Dataset` or a `DataLoader`.
+            x: The data, of any kind that `model.fit` takes.
             y: The targets, if `x` is arrays.
-            seed: The seed for shuffling. It does not affect a `tf.data.Dataset`, which has seeds of
-                its own.
+            seed: The seed for shuffling. It does not affect `tf.data` or Grain, which have seeds of
+                their own.
+            validate_every: If given, the run also validates, ranks and saves after every so many
+                batches. The history and a `patience` then count validations, not epochs.
+            restore_best: Whether the model ends with the best checkpoint, in place of the last.
             **fit_arguments: The other arguments of `model.fit`. `initial_epoch` counts only if the
                 folder has no checkpoint yet.
 
@@ -174,50 +209,98 @@ class KeepCheckpoints(keras.callbacks.Callback):
                 "`KeepCheckpoints.fit` runs in one process. With several, give the callback to "
                 "`model.fit`, after `resume`."
             )
-        feed = feed_for(model, x, y, checks.integer("seed", seed), fit_arguments)
-        listed = keras.tree.flatten(fit_arguments.pop("callbacks", None) or [])
-        epochs, verbose = fit_arguments.get("epochs", 1), fit_arguments.get("verbose", "auto")
-        run = Run(model, feed, [c for c in listed if c is not self], self, epochs, verbose)
-        self._always_validates = fit_arguments.get("validation_freq", 1) == 1
-        self._preemption.requested, self.saver._writer.verbose = False, verbose
+        if checks.flag("restore_best", restore_best) and not self._ranks:
+            checks.reject(
+                "restore_best", restore_best, "False with `keep_best=0`, which ranks none"
+            )
+        given = with_defaults(fit_arguments)
+        own = {"seed": checks.integer("seed", seed), "validate_every": validate_every}
+        listed = [c for c in keras.tree.flatten(fit_arguments.pop("callbacks", [])) if c]
+        listed = [callback for callback in listed if callback is not self]
+        self._preemption.requested, self.saver._writer.verbose = False, given["verbose"]
         with ExitStack() as cleanup:
-            # Before any worker is forked, so that Ctrl-C spares it.
+            # Before any worker is forked, so that a signal spares it.
             self._ending = ending = Ending()
-            cleanup.callback(self._end_run, ending)
+            cleanup.callback(self._end_run, model, ending)
+            feed = feed_for(model, x, y, seed, fit_arguments)
+            validation = Validation.taken_from(fit_arguments, validate_every)
+            self._always_validates = validation.epochs == 1
+            params = {"epochs": given["epochs"], "verbose": given["verbose"]}
+            run = Run(model, feed, validation, listed, self, self._save_within_epoch, **params)
+            own |= {name: given[name] for name in _SETTINGS_OF_FIT}
+            own |= {f"data.{name}": value for name, value in feed.description().items()}
+            own |= {f"validation_data.{name}": x for name, x in validation.description().items()}
+            self._script = self._script_of(model, settings.of_run(own, listed))
             opened = cleanup.enter_context(ExitStack())
             if checkpoint := opened.enter_context(self._newest(model)):
-                epoch = self._take_progress(checkpoint)
-                x = run.go_on_from(checkpoint, epoch, opened.close)
+                run.epoch, run.batches = self._take_progress(checkpoint), self._batches
+                x, epoch = go_on_from(checkpoint, run, self._script, opened.close)
             else:
-                self._batches, epoch = 0, fit_arguments.get("initial_epoch", 0)
+                self._batches, epoch = 0, given["initial_epoch"]
                 x = feed.start(epoch, 0)
             if getattr(x, "workers", 0):  # they would keep what Keras peeks at, to serve it again
                 keras_private.build_as_fit_would(model, feed.sample())
             self._end_if_signalled()  # there is nothing new to save yet
-            self._run = run
-            fit_arguments["initial_epoch"] = epochs if run.is_over else epoch
+            self._run, fit_arguments["initial_epoch"] = run, epoch
             history = model.fit(x, callbacks=run, shuffle=False, **fit_arguments)
         ending.deliver()
+        if restore_best:
+            self._restore_best(model, run)
         return history
 
-    def _end_run(self, ending: Ending) -> None:
-        self._run = None
+    def _end_run(self, model: Any, ending: Ending) -> None:
+        self._run = self._script = None
+        keras_private.begin_fit_at(model, None)
         try:
             self._saves.wait()
         finally:
             ending.stop_watching()
 
-    def _save(self, roles: list[str], score: float | None = None, run_state: Any = None) -> None:
+    def _restore_best(self, model: Any, run: Run) -> None:
+        if not (best := self.saver.best()):
+            Notices().warn(
+                f"No checkpoint has a finite {self.monitor!r}, so `restore_best` leaves the model "
+                "with its last weights."
+            )
+            return
+        self.saver.restore(model, best[0])
+        run.say(f"The model ends on {best[0].path!r}, with {self.monitor}: {best[0].score:.4g}.")
+
+    def _save(self, roles: list[str], score: float | None = None) -> None:
+        model, run = self.model, self._run
+        progress: dict[str, Any] = {"epochs": self._epochs, "batches": self._batches}
+        if self._script:
+            progress["settings"] = self._script.record()
         self._saves.save(
-            self.model,
-            self._batches if self._period else self._epochs,
+            model,
+            self._batches if self._period or (run and run.validation.every) else self._epochs,
             roles,
             score,
-            progress={"epochs": self._epochs, "batches": self._batches},
-            run_state=run_state,
+            progress=progress,
+            run_state=run and run.state(),
             in_background=self.background,
             best_weights_only=self.best_weights_only,
         )
+
+    def _save_within_epoch(self, logs: dict[str, Any] | None = None) -> None:
+        score = None if logs is None else self._score_in(logs)
+        self._save(["latest"] if score is None else ["latest", "best"], score)
+        self._end_if_signalled()
+        if logs is not None:
+            self._check_monitor(logs, is_validated=True)
+
+    def _score_in(self, logs: dict[str, Any]) -> float | None:
+        self._settle_mode(logs)
+        return checked_score(logs[self.monitor]) if self._ranks and self.monitor in logs else None
+
+    def _check_monitor(self, logs: dict[str, Any], is_validated: bool) -> None:
+        is_expected = is_validated or not self.monitor.startswith("val_")
+        if self._ranks and is_expected and self.monitor not in logs:
+            self.on_train_end()
+            raise ValueError(
+                f"The logs have no such entry, only {sorted(logs)}. "
+                f"Received: monitor={self.monitor!r}"
+            )
 
     def _stop(self) -> None:
         # With `keep_latest=0` there would be nothing to resume from.
@@ -228,10 +311,17 @@ class KeepCheckpoints(keras.callbacks.Callback):
     def _end_if_signalled(self) -> None:
         if self._ending and self._ending.received:
             self._saves.wait()
+            if run := self._run:
+                where = f"batch {run.place.batch} of " if run.place.batch else ""
+                run.say(
+                    f"{self._ending.received.name}: saved {self.saver.latest()[0].path!r}, after "
+                    f"{where}epoch {run.epoch + 1}. Run the script again to go on."
+                )
             self._ending.deliver()
 
     def _settle_mode(self, logs: Any) -> None:
-        if isinstance(self.saver, AutoModeSaver):
+        # Only once, as on JAX each read of `model` fetches the whole state.
+        if isinstance(self.saver, AutoModeSaver) and not self.saver.is_settled:
             try:
                 self.saver.settle(self.model, logs or {})
             except ValueError:
@@ -239,59 +329,72 @@ class KeepCheckpoints(keras.callbacks.Callback):
                 raise
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._epoch_cut_short = False
+        self._epoch_cut_short = self._is_validating = False
         if self._run is None:
             self._ending, self.saver._writer.verbose = None, (self.params or {}).get("verbose", 1)
+            self._script = self._script or self._script_of(self.model, {})
             self._preemption.watch(self.model)
             # Callbacks are not told of `validation_freq`, under which some epochs have no score.
             fit = running_fit(self.model)
             self._always_validates = fit is None or fit.validation_freq == 1
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        done_before = self._run.batch if self._run else 0
+        done_before = self._run.place.batch if self._run else 0
         self._epochs, self._batches_before_epoch = epoch, self._batches - done_before
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._settle_mode(logs)
         steps, before = self.params.get("steps"), self._batches
         self._batches = self._batches_before_epoch + min(batch + 1, steps or batch + 1)
-        is_due = bool(self._period and self._batches // self._period > before // self._period)
-        if self._run:
+
+        def is_due(period: int | None) -> bool:
+            return bool(period and self._batches // period > before // period)
+
+        if run := self._run:
+            run.batches, run.is_validation_due = self._batches, is_due(run.validation.every)
+            is_wanted = run.is_validation_due or is_due(self._period) or self.preempted
             # After the last batch, and when a callback stops the run, the epoch's own save follows.
-            is_wanted = is_due or self.preempted
-            if is_wanted and self._run.feed.has_more(batch + 1) and not self.model.stop_training:
-                self._save(["latest"], run_state=self._run.state(True, logs))
-                self._end_if_signalled()
+            if is_wanted and run.feed.has_more(batch + 1) and not self.model.stop_training:
+                if run.is_validation_due:
+                    run.validate_within_epoch(logs)
+                else:
+                    self._save_within_epoch()
         elif self.preempted:
             self._epoch_cut_short = not steps or batch + 1 < steps
             self._stop()
-        elif is_due and not (steps and batch + 1 >= steps):
+        elif is_due(self._period) and not (steps and batch + 1 >= steps):
             self._save(["latest"])
 
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._run is None and not self.preempted and (fit := running_fit(self.model)):
+            # `SwapEMAWeights` may have swapped those, which a plain resume would not undo.
+            has_ema = any(each.use_ema for each in innermost(self.model.optimizer))
+            self._is_validating = fit.is_validating and not has_ema
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._is_validating and self.preempted:  # the notice may not last until the end
+            self._is_validating, self._epochs = False, self._epochs + 1
+            self._stop()
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._is_validating = False
         if self._epoch_cut_short:
             return
-        self._settle_mode(logs)
         self._epochs, logs = epoch + 1, logs or {}
-        score = checked_score(logs[self.monitor]) if self._ranks and self.monitor in logs else None
+        score = self._score_in(logs)
         roles = ["latest"] if score is None else ["latest", "best"]
         if self.keep_every and self._epochs % self.keep_every == 0:
             roles.append("kept")
-        self._save(roles, score, self._run and self._run.state(False, logs))
+        self._save(roles, score)
         self._end_if_signalled()
         if self._preemption.requested:
             if not self._keeps_latest:
                 self._stop()
             self.model.stop_training = True
-        validated = self._always_validates or any(name.startswith("val_") for name in logs)
-        if self._ranks and score is None and (validated or not self.monitor.startswith("val_")):
-            self.on_train_end()
-            raise ValueError(
-                f"The logs have no such entry, only {sorted(logs)}. "
-                f"Received: monitor={self.monitor!r}"
-            )
+        self._check_monitor(logs, self._always_validates or any(n.startswith("val_") for n in logs))
 
     def on_train_end(self, logs: Any = None) -> None:
+        self._script = None
         try:
             self._saves.wait()
         finally:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,58 +11,100 @@ from typing import Any
 from talweg._core.interrupts import intercept
 from talweg._core.keras_hooks.callers import running_fit
 
+_spared_in_workers: set[signal.Signals] = set()
+
+
+def _notices_to_end() -> list[signal.Signals]:
+    """SLURM's usual one is SIGUSR1, to which a program may have given a meaning of its own."""
+    user = getattr(signal, "SIGUSR1", None)
+    return [signal.SIGTERM, *([user] if user and signal.getsignal(user) is signal.SIG_DFL else [])]
+
+
+class _Watch:
+    def __init__(
+        self, numbers: list[signal.Signals], note: Callable[[signal.Signals], None]
+    ) -> None:
+        self._process, self._note = os.getpid(), note
+        self._undos = [intercept(number, partial(self._take, number)) for number in numbers]
+        _spared_in_workers.update(set(numbers) - {signal.SIGINT})
+
+    def _take(self, number: signal.Signals) -> None:
+        if os.getpid() == self._process:
+            self._note(number)
+        elif number != signal.SIGINT:  # in a worker that was forked to read data
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def stop(self) -> None:
+        if self._undos:
+            _spared_in_workers.clear()
+        while self._undos:
+            self._undos.pop()()
+
+
+def _spare_worker() -> None:
+    """A scheduler signals all of a job's processes, and the run would wait for a dead worker."""
+    if numbers := set(_spared_in_workers):
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        threading.Thread(target=_end_with_parent, args=(numbers, os.getppid()), daemon=True).start()
+
+
+def _end_with_parent(numbers: set[signal.Signals], parent: int) -> None:
+    """A signal from the parent, such as a pool's `terminate`, counts at once."""
+    received = signal.sigwaitinfo(numbers)
+    while received.si_pid not in (parent, os.getpid()) and os.getppid() == parent:
+        received = signal.sigtimedwait(numbers, 0.2) or received
+    os._exit(0 if received.si_pid == parent else 128 + received.si_signo)
+
+
+if hasattr(signal, "sigwaitinfo"):
+    os.register_at_fork(after_in_child=_spare_worker)
+
 
 class Preemption:
     def __init__(self) -> None:
         self.requested = False
-        self._undo: Callable[[], None] | None = None
+        self._watch: _Watch | None = None
 
     def watch(self, model: Any) -> None:
         self.stop_watching()
         self.requested = False
         in_fit = running_fit(model) is not None
 
-        def note() -> None:
+        def note(number: signal.Signals) -> None:
             if in_fit and running_fit(model) is None:
                 # `fit` ended by an exception, of which Keras tells no callback.
                 self.stop_watching()
-                signal.raise_signal(signal.SIGTERM)
+                signal.raise_signal(number)
             self.requested = True
 
-        self._undo = intercept(signal.SIGTERM, note)
+        self._watch = _Watch(_notices_to_end(), note)
 
     def stop_watching(self) -> None:
-        if self._undo is not None:
-            self._undo()
-            self._undo = None
+        if self._watch is not None:
+            self._watch.stop()
+            self._watch = None
 
 
 class Ending:
-    """Notes SIGTERM and Ctrl-C, to deliver once the run is saved. A second Ctrl-C is not held."""
+    """Notes a signal or Ctrl-C, to deliver once the run is saved. A second Ctrl-C is not held."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
-        self._process = os.getpid()
-        self._undos = [
-            intercept(number, partial(self._note, number))
-            for number in (signal.SIGTERM, signal.SIGINT)
-            if signal.getsignal(number) is not signal.SIG_IGN
-        ]
+        numbers = [*_notices_to_end(), signal.SIGINT]
+        heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+        self._watch: _Watch | None = _Watch(heeded, self._note)
 
     def _note(self, number: signal.Signals) -> None:
-        if os.getpid() != self._process:  # a worker that was forked to read data
-            if number == signal.SIGTERM:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            return
         is_insistent = self.received == number == signal.SIGINT
         self.received = number
         if is_insistent:
             self.deliver()
 
     def stop_watching(self) -> None:
-        while self._undos:
-            self._undos.pop()()
+        if self._watch is not None:
+            self._watch.stop()
+            self._watch = None
 
     def deliver(self) -> None:
         """If one has come, this does not return."""

@@ -67,7 +67,7 @@ class UseAverages(keras.callbacks.Callback):
         self._part: TrainedPart | None = None
         self._in_epoch = False
         self._swapped_for_call = False
-        self._swapped_for_epoch = False
+        self._may_be_swapped = False
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -135,7 +135,7 @@ class UseAverages(keras.callbacks.Callback):
                 optimizer._swap_out_to_train()
             elif optimizer.swapped:
                 optimizer.swap_weights()
-        self._swapped_for_epoch = False
+        self._may_be_swapped = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._averages_non_trainable = any(o.averages_non_trainable for o in self._optimizers())
@@ -143,9 +143,10 @@ class UseAverages(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._in_epoch = True
         self._swap_out(to_train=True)
+        self._may_be_swapped = True  # by a checkpoint of this epoch that is loaded next
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._swapped_for_epoch:  # the data had more batches than it announced
+        if self._may_be_swapped:  # such as by a validation within the epoch
             self._swap_out(to_train=True)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -154,7 +155,7 @@ class UseAverages(keras.callbacks.Callback):
                 optimizer.update_non_trainable()
         steps = self.params.get("steps")
         if steps and batch + 1 >= steps:
-            self._swapped_for_epoch = self._swap_in()
+            self._may_be_swapped = self._swap_in()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._in_epoch = False
@@ -169,6 +170,7 @@ class UseAverages(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._swapped_for_call = self._swap_in() and not self._in_epoch
+        self._may_be_swapped = self._in_epoch
 
     def on_test_end(self, logs: Any = None) -> None:
         if self._swapped_for_call:

@@ -5,26 +5,27 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 
 from talweg._core import checks
 from talweg._core.notices import Notices
 from talweg.backend.streams import stream_of
 from talweg.resuming import pipelines
+from talweg.resuming.arrays import ArrayBatches, as_arrays, count_samples, select
 from talweg.resuming.feed import Feed
-from talweg.resuming.indexed import (
-    ArrayBatches,
-    DatasetBatches,
-    IndexedFeed,
-    as_arrays,
-    count_samples,
-    select,
-)
+from talweg.resuming.indexed import DatasetBatches, IndexedFeed, Stretch
 from talweg.resuming.streamed import StreamedFeed
+
+
+def with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """It raises for an argument that `fit` lacks, before anything is read."""
+    bound = inspect.signature(keras.Model.fit).bind(None, None, None, **arguments)
+    bound.apply_defaults()
+    return dict(bound.arguments)
 
 
 def feed_for(model: Any, x: Any, y: Any, seed: int, arguments: dict[str, Any]) -> Feed:
     """Takes the arguments that concern the training data out of `arguments`."""
-    inspect.signature(keras.Model.fit).bind(None, x, y, **arguments)  # before anything is read
     if pipelines.is_pipeline(model):
         x, y = pipelines.dataset_for(model, x, y, seed, arguments)
     shuffle, steps = arguments.pop("shuffle", True), arguments.pop("steps_per_epoch", None)
@@ -34,14 +35,19 @@ def feed_for(model: Any, x: Any, y: Any, seed: int, arguments: dict[str, Any]) -
             "`validation_steps` takes other batches of shuffled data in each epoch. If this run is "
             "resumed, its scores will differ from an unbroken one's. Validate on a fixed part."
         )
-    stream = stream_of(x)
-    if stream is None and not isinstance(x, keras.utils.PyDataset):
+    if not is_dataset(x):
         return IndexedFeed(_array_batches(x, y, shuffle, steps, seed, arguments), steps, seed)
     if y is not None:  # Keras refuses `sample_weight` and `validation_split` likewise
         raise ValueError(f"A dataset holds its own targets, so `y` must be None. Received: {y!r}")
-    if stream is not None:
-        return StreamedFeed(stream, steps, seed)
-    return IndexedFeed(DatasetBatches(x, shuffle, seed), steps, seed)
+    if (stream := stream_of(x)) is None:
+        return IndexedFeed(DatasetBatches(x, shuffle, seed), steps, seed)
+    if stream.has_one_pass and not steps and (epochs := arguments.get("epochs", 1)) > 1:
+        checks.reject("epochs", epochs, "1 for a generator, unless `steps_per_epoch` divides it")
+    return StreamedFeed(stream, steps, seed)
+
+
+def is_dataset(source: Any) -> bool:
+    return isinstance(source, keras.utils.PyDataset) or stream_of(source) is not None
 
 
 def _shuffles(source: Any) -> bool:
@@ -58,12 +64,19 @@ def _array_batches(
         weights = keras.tree.map_structure(lambda _: weights, y)
     given = (x, y, weights) if weights is not None else (x,) if y is None else (x, y)
     arrays = as_arrays(given)
-    count = count_samples(arrays)
+    count = split = count_samples(arrays)
     if share and arguments.get("validation_data") is None:
         if not 0 < (split := math.floor(count * (1 - share))) < count:
             checks.reject("validation_split", share, f"a share that splits {count} samples")
-        arguments["validation_data"] = select(arrays, slice(split, None))
-        arrays = keras.tree.map_structure(lambda x: x if x is None else x[:split], arrays)
-        count = split
-    size = arguments.get("batch_size") or (math.ceil(count / steps) if steps else 32)
-    return ArrayBatches(arrays, checks.integer("batch_size", size, 1), shuffle, seed)
+        size = arguments.get("validation_batch_size") or arguments.get("batch_size") or 32
+        arguments["validation_data"] = _for_validation(arrays, range(split, count), size)
+    size = arguments.get("batch_size") or (math.ceil(split / steps) if steps else 32)
+    return ArrayBatches(arrays, range(split), checks.integer("batch_size", size, 1), shuffle, seed)
+
+
+def _for_validation(arrays: Any, samples: range, batch_size: int) -> Any:
+    """Sparse and ragged samples go batch by batch, as a back end may need them dense."""
+    if all(x is None or isinstance(x, np.ndarray) for x in keras.tree.flatten(arrays)):
+        return select(arrays, slice(samples.start, None))
+    batches = ArrayBatches(arrays, samples, batch_size, shuffle=False, seed=0)
+    return Stretch(batches, batches.num_batches)

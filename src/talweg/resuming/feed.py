@@ -2,22 +2,28 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from talweg._core.keras_hooks.callers import RunningFit
 from talweg._core.notices import Notices
 
-KERAS_PEEKS_AT = 2
-"""So many batches, before training, to learn their shapes."""
+DATA_DIFFERS = (
+    "The data differs from what this run saw before it was stopped, so it will not end as an "
+    "unbroken one would. If it is meant to be the same, seed whatever makes or shuffles it."
+)
+BATCHES_TO_COMPARE = 8 if keras.backend.backend() == "tensorflow" else 1
+"""For `telling_pair`. Only TensorFlow needs to know beforehand which dimensions vary."""
 
 
 class Feed(ABC):
     """The passes over the data are laid end to end, and an epoch is a stretch of them.
 
     Attributes:
-        steps: The batches in an epoch; None if that is a pass of unknown length.
+        steps: The most batches in an epoch; None if that is a pass of unknown length.
         first_batches: A digest of the latest passes' first batches, by the passes' numbers. A
             resumed run compares its data with these.
     """
@@ -28,6 +34,10 @@ class Feed(ABC):
         self._notices = Notices()
 
     @abstractmethod
+    def description(self) -> dict[str, Any]:
+        """A few figures and a digest, to tell whether another start has the same data."""
+
+    @abstractmethod
     def start(self, epoch: int, batch: int) -> Any:
         """Find the place to go on from, and return the `x` for Keras's `fit`."""
 
@@ -36,12 +46,12 @@ class Feed(ABC):
         """Some batch, as (inputs, targets, weights) or fewer."""
 
     @abstractmethod
-    def begin_epoch(self, epoch: int, batch: int) -> None:
+    def begin_epoch(self, epoch: int, batch: int, fit: RunningFit | None) -> None:
         """Keras is about to read the epoch, from this batch on."""
 
+    @abstractmethod
     def has_more(self, batches: int) -> bool:
         """Whether the current epoch goes on after so many batches."""
-        return self.steps is None or batches < self.steps
 
     def _warn(self, reason: str) -> None:
         self._notices.warn(
@@ -49,21 +59,43 @@ class Feed(ABC):
             f"talweg cannot reproduce the data: {reason}."
         )
 
+    def _warn_of_surplus(self, length: int) -> None:
+        self._notices.warn(
+            f"The data has more than the {length} batches that it announced at the start. As in "
+            "`model.fit`, an epoch ends there. To train on the others, pass `steps_per_epoch`."
+        )
+
     def _note_first_batch(self, number: int, batch: Any) -> None:
         digest = digest_of(batch)
-        if self.first_batches.setdefault(number, digest) != digest:
-            self.first_batches[number] = digest
-            self._notices.warn(
-                "The data differs from what this run saw before it was stopped, so it will not end "
-                "as an unbroken one would. Seed whatever makes or shuffles it."
-            )
-        self.first_batches = dict(sorted(self.first_batches.items())[-3:])
+        if self.first_batches.get(number, digest) != digest:
+            self._notices.warn(DATA_DIFFERS)
+        # TensorFlow reads in a thread, so the old dictionary may be in use for a save.
+        self.first_batches = dict(sorted((self.first_batches | {number: digest}).items())[-3:])
+
+
+def telling_pair(batches: Sequence[Any]) -> list[Any]:
+    """Keras peeks at two batches, and takes a dimension in which they agree for a fixed one."""
+
+    def dimensions(batch: Any) -> list[Any]:
+        return [size for x in keras.tree.flatten(batch) for size in getattr(x, "shape", ())[1:]]
+
+    def differences(batch: Any) -> int:
+        pairs = zip(dimensions(batches[0]), dimensions(batch), strict=False)
+        return sum(first != other for first, other in pairs)
+
+    return [batches[0], max(batches, key=differences)]
+
+
+def describe_batches(length: int | None, first: Any) -> dict[str, Any]:
+    sizes = (x.shape[0] for x in keras.tree.flatten(first) if len(getattr(x, "shape", ())))
+    size = next(sizes, None)
+    return {"batches": length, "batch_size": size, "digest": digest_of(first)}
 
 
 def digest_of(batch: Any) -> str:
     digest = hashlib.sha256()
     for leaf in keras.tree.flatten(batch):
-        if hasattr(leaf, "toarray"):  # one of SciPy's sparse matrices
+        if hasattr(leaf, "toarray") or hasattr(leaf, "nse"):  # sparse, of SciPy's or JAX's
             leaf = leaf.data
         for name in ("flat_values", "values"):  # of TensorFlow's ragged and sparse tensors
             if not callable(inner := getattr(leaf, name, list)):

@@ -1,6 +1,7 @@
 """The process-wide random generators of Python, NumPy and torch."""
 
 import hashlib
+import os
 import random
 import sys
 import threading
@@ -12,6 +13,16 @@ import numpy as np
 
 one_at_a_time = threading.RLock()
 """Held by whoever draws, as TensorFlow reads data ahead in a thread."""
+
+
+def _free_in_worker() -> None:
+    """The thread that held it was not forked."""
+    global one_at_a_time
+    one_at_a_time = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_in_worker)
 
 
 def _torch_generator() -> Any:

@@ -1,15 +1,17 @@
-"""Feeding from data that can only be read in order: `tf.data`, and a `DataLoader`."""
+"""Feeding from data that can only be read in order, such as `tf.data` and a `DataLoader`."""
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext
-from itertools import count, islice
+from functools import cached_property
+from itertools import chain, count, islice
 from typing import Any
 
-from talweg.backend.streams import Stream
+from talweg._core.keras_hooks.callers import RunningFit
+from talweg.backend.streams.stream import Stream
 from talweg.resuming import randomness
-from talweg.resuming.feed import KERAS_PEEKS_AT, Feed
+from talweg.resuming.feed import BATCHES_TO_COMPARE, Feed, describe_batches, telling_pair
 
 _ANY_LENGTH = 2**31 - 1
 _END_OF_PASS = object()
@@ -31,46 +33,59 @@ class StreamedFeed(Feed):
         if reason := stream.why_not_reproducible():
             self._warn(reason)
 
-    def start(self, epoch: int, batch: int) -> Any:
-        if self._is_by_passes:
-            number, skipped = epoch, batch
-        else:
-            position, length = epoch * (self.steps or 0) + batch, self._stream.length
-            number, skipped = divmod(position, length) if length else (0, position)
-        for earlier in range(number):
-            batches = self._pass(earlier)
-            if earlier in self.first_batches:
-                next(batches, None)
-        self._batches = self._passes_from(number)
-        deque(islice(self._batches, skipped), maxlen=0)
-        self._ahead.extend(islice(self._batches, KERAS_PEEKS_AT))
-        self._samples = [batch for batch in self._ahead if batch is not _END_OF_PASS]
-        if not self._samples or self._ahead[0] is _END_OF_PASS:
-            raise ValueError(f"The data ends before batch {batch} of epoch {epoch}.")
-        return self._stream.for_keras(self._serve, self.steps or _ANY_LENGTH)
+    @cached_property
+    def _first_pass(self) -> tuple[list[Any], Generator[Any]]:
+        """Its first batches, which every start reads, and the others."""
+        batches = self._read_pass(0)
+        return list(islice(batches, BATCHES_TO_COMPARE)), batches
 
     def sample(self) -> Any:
-        return self._samples[0]
+        if not (head := self._first_pass[0]):
+            raise ValueError("The data has no batch.")
+        return head[0]
 
-    def _pass(self, number: int) -> Iterator[Any]:
+    def description(self) -> dict[str, Any]:
+        return describe_batches(self._stream.length, self.sample())
+
+    def start(self, epoch: int, batch: int) -> Any:
+        stream, number, skipped = self._stream, epoch, batch
+        if not self._is_by_passes:
+            position = epoch * (self.steps or 0) + batch
+            length = stream.length if stream.is_length_exact else None
+            number, skipped = divmod(position, length) if length else (0, position)
+        batches_of_each = None if number and stream.needs_whole_passes() else 1
+        for earlier in range(number):
+            deque(islice(self._pass(earlier), batches_of_each), maxlen=0)
+            self._first_pass[1].close()  # which lets its workers and its cache go
+        self._batches = self._passes_from(number)
+        for batch_read in islice(self._batches, skipped + 1):
+            if batch_read is _END_OF_PASS:
+                raise ValueError(f"The data ends before batch {batch} of epoch {epoch}.")
+        self._ahead.append(batch_read)
+        return stream.for_keras(self._serve)
+
+    def _read_pass(self, number: int) -> Generator[Any]:
         seed = randomness.seed_for(self._seed, number)
         seeded: Any = randomness.seeded if self._stream.draws_in_caller else nullcontext
         with seeded(seed):
             source = self._stream.start_pass(number, seed)
+        for index in count():
+            with seeded(randomness.seed_for(seed, index)):
+                batch = next(source, _END_OF_PASS)
+            if batch is _END_OF_PASS:
+                return
+            if self._is_by_passes and index == self.steps:
+                self._warn_of_surplus(index)
+                return
+            yield batch
 
-        def batches() -> Iterator[Any]:
-            for index in count():
-                with seeded(randomness.seed_for(seed, index)):
-                    batch = next(source, _END_OF_PASS)
-                if batch is _END_OF_PASS:
-                    if not index:
-                        raise ValueError(f"Pass {number + 1} over the data has no batch.")
-                    return
-                if not index:
-                    self._note_first_batch(number, batch)
-                yield batch
-
-        return batches()
+    def _pass(self, number: int) -> Iterator[Any]:
+        batches = self._read_pass(number) if number else chain(*self._first_pass)
+        if (first := next(batches, _END_OF_PASS)) is _END_OF_PASS:
+            raise ValueError(f"Pass {number + 1} over the data has no batch.")
+        if number in self.first_batches or number > max(self.first_batches, default=-1):
+            self._note_first_batch(number, first)
+        return chain([first], batches)
 
     def _passes_from(self, first: int) -> Iterator[Any]:
         for number in count(first):
@@ -78,9 +93,13 @@ class StreamedFeed(Feed):
             if self._is_by_passes:
                 yield _END_OF_PASS
 
-    def begin_epoch(self, epoch: int, batch: int) -> None:
+    def begin_epoch(self, epoch: int, batch: int, fit: RunningFit | None) -> None:
         with self._reading:
             self._turn, self._served, self._length_of_epoch = object(), batch, None
+        if fit:
+            fit.expect_batches(self.steps or _ANY_LENGTH)
+            if self._stream.has_one_pass:
+                fit.read_generator_by(self._serve)
 
     def has_more(self, batches: int) -> bool:
         return self._length_of_epoch is None or batches < self._length_of_epoch
@@ -88,7 +107,7 @@ class StreamedFeed(Feed):
     def _serve(self) -> Iterator[Any]:
         """An epoch. Keras starts more iterators than it reads, and peeks before training."""
         if (turn := self._turn) is None:
-            yield from self._samples
+            yield from telling_pair(self._first_pass[0])
             return
         while True:
             with self._reading:
@@ -101,14 +120,10 @@ class StreamedFeed(Feed):
         """It looks one ahead, so that the last batch is known for what it is."""
         batch = self._ahead.popleft() if self._ahead else next(self._batches)
         self._served += 1
-        if self._is_by_passes:
-            if not self._ahead:
-                self._ahead.append(next(self._batches))
-            if self._ahead[0] is _END_OF_PASS:
-                self._ahead.popleft()
-                self._length_of_epoch = self._served
-            elif self._served == self.steps:
-                raise ValueError(f"The data has more than the {self.steps} batches of its length.")
-        elif self._served == self.steps:
+        if not self._is_by_passes:
+            is_last = self._served == self.steps
+        elif not (is_last := (following := next(self._batches)) is _END_OF_PASS):
+            self._ahead.append(following)
+        if is_last:
             self._length_of_epoch = self._served
         return batch

@@ -1,7 +1,7 @@
 """Looking up the call stack, for what Keras tells neither a callback nor an optimizer."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from types import FrameType
 from typing import Any
@@ -60,6 +60,22 @@ class RunningFit:
         """The batches in one pass over the data, if that is known."""
         iterator = self._local("epoch_iterator")
         return None if iterator is None else iterator.data_adapter.num_batches
+
+    @property
+    def is_validating(self) -> bool:
+        """Whether `fit` itself has called `evaluate`, and not a callback of its."""
+        frame = next((f for f in _frames() if _is_method(f, keras.Model, "evaluate")), None)
+        return bool(frame and frame.f_locals.get("use_cached_eval_dataset"))
+
+    def expect_batches(self, count: int) -> None:
+        """In the next epoch. Keras would take a first epoch that is cut short for a whole one."""
+        if (iterator := self._local("epoch_iterator")) is not None:
+            iterator._num_batches = count
+
+    def read_generator_by(self, start: Callable[[], Iterator[Any]]) -> None:
+        """Keras would begin each epoch with the two batches that it has peeked at."""
+        if (iterator := self._local("epoch_iterator")) is not None:
+            iterator.data_adapter.generator = start
 
     @property
     def jax_state(self) -> Any:

@@ -115,6 +115,11 @@ def build_as_fit_would(model: Any, batch: Any) -> None:
     getattr(model, "_maybe_symbolic_build", model._symbolic_build)(data_batch=batch)
 
 
+def begin_fit_at(model: Any, epoch: int | None) -> None:
+    """From `on_train_begin`, overrule `initial_epoch`. It holds until it is set to None."""
+    model._initial_epoch = epoch
+
+
 def is_detached(optimizer: Any) -> bool:
     """Whether JAX's `fit` holds the state; it never hands it back if its first step fails."""
     return any(variable._value is None for variable in optimizer.variables)

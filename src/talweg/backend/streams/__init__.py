@@ -1,38 +1,15 @@
-"""A framework's own kind of data source, which Keras takes on every back end."""
+"""The kinds of data that a framework or library has of its own, which Keras takes anywhere."""
 
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from types import GeneratorType
+from typing import Any
 
-Batches = Callable[[], Iterator[Any]]
-
-
-class Stream(Protocol):
-    """Batches that can only be read in order.
-
-    Attributes:
-        length: Of one pass; None if it is unknown or endless.
-        is_endless: Whether that is known.
-        draws_in_caller: Whether it may use the global generators, in the thread that reads it.
-    """
-
-    length: int | None
-    is_endless: bool
-    draws_in_caller: bool
-
-    def start_pass(self, number: int, seed: int) -> Iterator[Any]:
-        """It is called once for each number, from 0 on."""
-
-    def why_not_reproducible(self) -> str | None: ...
-
-    def shuffles(self) -> bool: ...
-
-    def for_keras(self, batches: Batches, most: int) -> Any:
-        """A source of the same kind, which has up to `most` of the batches in each epoch."""
+from talweg.backend.streams.generator import GeneratorStream
+from talweg.backend.streams.stream import Stream
 
 
 def stream_of(source: Any) -> Stream | None:
-    """A framework that is not imported has made no source."""
+    """A library that is not imported has made no source."""
     if "tensorflow" in sys.modules:
         from talweg.backend.streams.tensorflow import DatasetStream, is_dataset
 
@@ -43,4 +20,9 @@ def stream_of(source: Any) -> Stream | None:
 
         if is_loader(source):
             return LoaderStream(source)
-    return None
+    if "grain" in sys.modules:
+        from talweg.backend.streams.grain import GrainStream, is_of_grain
+
+        if is_of_grain(source):
+            return GrainStream(source)
+    return GeneratorStream(source) if isinstance(source, GeneratorType) else None

@@ -1,22 +1,29 @@
-"""A `tf.data.Dataset` as a `streams.Stream`.
+"""A `tf.data.Dataset` as a `Stream`.
 
-A seeded `shuffle` draws a new order for each iterator. So the n-th iterator that a process makes
-has the n-th order, and a pass is found again by making as many.
+A seeded `shuffle` draws a new order each time that it is started. So a pass is found again by
+starting each shuffle as often as the earlier passes did.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+
+from talweg.backend.streams.stream import Batches, Stream
 
 _STATEFUL = (
     "Random",
     "TruncatedNormal",
     "Multinomial",
-    "Shuffle",
     "AssignVariable",
     "AssignAdd",
     "Rng",
+)
+# A pass starts the inputs of these stages once, with its first batch.
+_STARTING_AT_ONCE = (
+    *("Batch", "PaddedBatch", "ParallelBatch", "Unbatch", "Map", "ParallelMap", "Filter"),
+    *("Options", "Prefetch", "Shard", "Shuffle", "Skip", "Take", "Zip"),
+    *("FlatMap", "Interleave", "ParallelInterleave"),
 )
 
 
@@ -24,8 +31,8 @@ def is_dataset(source: Any) -> bool:
     return isinstance(source, tf.data.Dataset)
 
 
-class DatasetStream:
-    draws_in_caller = False
+class DatasetStream(Stream):
+    is_length_exact, draws_in_caller = True, False
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, cardinality = dataset, int(dataset.cardinality())
@@ -39,34 +46,48 @@ class DatasetStream:
     def why_not_reproducible(self) -> str | None:
         if self._dataset.options().deterministic is False:
             return "its options have `deterministic=False`"
-        return next(filter(None, map(_why_not_reproducible, self._stages())), None)
+        return next(filter(None, map(_why_not_reproducible, _stages(self._dataset))), None)
 
     def shuffles(self) -> bool:
-        return any(hasattr(stage, "_seed") for stage in self._stages())
+        return any(map(_shuffles, _stages(self._dataset)))
 
-    def _stages(self) -> Iterator[Any]:
-        pending = [self._dataset]
-        while pending:
-            yield (stage := pending.pop())
-            pending += stage._inputs()
+    def needs_whole_passes(self) -> bool:
+        return any(map(_may_move_within_pass, _stages(self._dataset)))
 
-    def for_keras(self, batches: Callable[[], Iterator[Any]], most: int) -> Any:
+    def for_keras(self, batches: Batches) -> Any:
         signature = self._dataset.element_spec
-        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature).prefetch(2)
-        # Keras would take the first epoch's length for that of all, and that one may be cut short.
-        # `assert_cardinality` would refuse a short one.
-        return _with_length(dataset, most)
+        return tf.data.Dataset.from_generator(batches, output_signature=signature).prefetch(2)
 
 
-def _with_length(dataset: Any, length: int) -> Any:
-    """Also after the two stages that Keras adds for `class_weight`."""
+def _stages(dataset: Any) -> Iterator[Any]:
+    pending = [dataset]
+    while pending:
+        yield (stage := pending.pop())
+        pending += stage._inputs()
 
-    def keeping_it(method: Any) -> Any:
-        return lambda *given, **named: _with_length(method(*given, **named), length)
 
-    dataset.cardinality = lambda: length
-    dataset.map, dataset.prefetch = keeping_it(dataset.map), keeping_it(dataset.prefetch)
-    return dataset
+def _shuffles(stage: Any) -> bool:
+    return hasattr(stage, "_seed") or _has_inner_shuffle(stage)
+
+
+def _has_inner_shuffle(stage: Any) -> bool:
+    """A function may make a dataset that shuffles, or have captured one."""
+    captured = (x for wrapper in stage._functions() for x in wrapper.function.captured_inputs)
+    makes_one = any(name.startswith("Shuffle") for name in _operations(stage))
+    return makes_one or any(x.dtype == tf.variant for x in captured)
+
+
+def _may_move_within_pass(stage: Any) -> bool:
+    """Whether some state of the pipeline may change after a pass's first batch."""
+    if _has_inner_shuffle(stage) or _runs_python(stage):
+        return True
+    kind = type(stage).__name__.strip("_").removesuffix("Dataset")
+    beneath = (each for source in stage._inputs() for each in _stages(source))
+    return kind not in _STARTING_AT_ONCE and any(map(_shuffles, beneath))
+
+
+def _runs_python(stage: Any) -> bool:
+    return any("PyFunc" in operation for operation in _operations(stage))
 
 
 def _why_not_reproducible(stage: Any) -> str | None:
@@ -80,9 +101,9 @@ def _why_not_reproducible(stage: Any) -> str | None:
             f"a function in it has state of its own ({operation}). Use stateless random "
             "operations, or move the augmentation into the model"
         )
-    if any("PyFunc" in operation for operation in _operations(stage)):
-        return "it runs Python code. If that is not random, all is well"
-    return None
+    return (
+        "it runs Python code. If that is not random, all is well" if _runs_python(stage) else None
+    )
 
 
 def stateful_operation(stage: Any) -> str | None:

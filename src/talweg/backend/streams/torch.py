@@ -1,25 +1,25 @@
-"""A `torch.utils.data.DataLoader` as a `streams.Stream`."""
+"""A `torch.utils.data.DataLoader` as a `Stream`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils import data
+
+from talweg.backend.streams.stream import Batches, Stream
 
 
 def is_loader(source: Any) -> bool:
     return isinstance(source, data.DataLoader)
 
 
-class LoaderStream:
-    is_endless, draws_in_caller = False, True
-
+class LoaderStream(Stream):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        try:
-            self.length: int | None = len(loader)
-        except TypeError:
-            self.length = None
+        self.is_length_exact = not isinstance(loader.dataset, data.IterableDataset)
+        with suppress(TypeError):
+            self.length = len(loader)
 
     def start_pass(self, number: int, seed: int) -> Iterator[Any]:
         loader = self._loader
@@ -45,18 +45,15 @@ class LoaderStream:
     def shuffles(self) -> bool:
         return not isinstance(self._loader.sampler, data.SequentialSampler)
 
-    def for_keras(self, batches: Callable[[], Iterator[Any]], most: int) -> Any:
+    def for_keras(self, batches: Batches) -> Any:
         # With a generator of its own, starting an epoch draws nothing from the model's.
-        epochs, generator = _Epochs(batches, most), torch.Generator()
+        epochs, generator = _Epochs(batches), torch.Generator()
         return data.DataLoader(epochs, None, collate_fn=lambda batch: batch, generator=generator)
 
 
 class _Epochs(data.IterableDataset):
-    def __init__(self, batches: Callable[[], Iterator[Any]], most: int) -> None:
-        self._batches, self._most = batches, most
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches()
-
-    def __len__(self) -> int:
-        return self._most
