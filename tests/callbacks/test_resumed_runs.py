@@ -1,7 +1,6 @@
 """`KeepCheckpoints.fit` ends as an unbroken run does, wherever it is stopped."""
 
 import signal
-import warnings
 
 import keras
 import numpy as np
@@ -12,139 +11,13 @@ from support.arrays import BACKEND, assert_close, assert_identical, snapshot
 from support.catalogue import in_full, wrap
 from support.models import batch_norm_model, data, small_model
 from support.processes import start_python
+from support.runs import Stop, ctrl_c_heeded, interrupted, run_in_pieces
 from talweg import TalwegWarning
 from talweg.callbacks import AdvanceEpoch, KeepCheckpoints, UseAverages
 from talweg.optimizers import SGD, EpochAdam, LazyAdam
 from talweg.resuming import callback_state
 
 X, Y = data(22)
-
-
-@pytest.fixture(autouse=True)
-def ctrl_c_works():
-    """A shell starts its background jobs with that signal ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
-class Stop(callbacks.Callback):
-    """Presses Ctrl-C during the batch with this number, counted from the process's start."""
-
-    def __init__(self, at=None):
-        self.at, self.seen = at, []
-
-    def on_epoch_begin(self, epoch, logs=None):
-        self.epoch = epoch
-
-    def on_train_batch_begin(self, batch, logs=None):
-        self.seen.append((self.epoch, batch))
-        if len(self.seen) == self.at:
-            signal.raise_signal(signal.SIGINT)
-
-
-def run_in_pieces(script, folder, stops):
-    """Returns the last start's result, and the batches of all starts."""
-    seen = []
-    for stop in map(Stop, stops):
-        keras.utils.set_random_seed(0)
-        with pytest.raises(KeyboardInterrupt):
-            script(folder, stop)
-        seen += stop.seen
-    keras.utils.set_random_seed(0)
-    result = script(folder, last := Stop())
-    return result, seen + last.seen
-
-
-class Shuffling(keras.utils.PyDataset):
-    """As they are usually written: with the global generator, in a hook and in a batch."""
-
-    def __init__(self, **workers):
-        super().__init__(**workers)
-        self.order = np.arange(len(X))
-
-    def __len__(self):
-        return 6
-
-    def __getitem__(self, index):
-        chosen = self.order[4 * index : 4 * index + 4]
-        is_threaded = self.workers > 1 and not self.use_multiprocessing
-        return X[chosen], Y[chosen] + np.float32(0 if is_threaded else np.random.rand())
-
-    def on_epoch_end(self):
-        np.random.shuffle(self.order)
-
-
-def tf_data():
-    tf = pytest.importorskip("tensorflow")
-    return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(22, seed=3).batch(4)
-
-
-def loader(**arguments):
-    torch = pytest.importorskip("torch")
-
-    class Unsized(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return ((X[i], Y[i]) for i in np.random.permutation(22))
-
-    pairs = torch.utils.data.TensorDataset(*map(torch.from_numpy, (X, Y)))
-    return torch.utils.data.DataLoader(pairs if arguments else Unsized(), 4, **arguments)
-
-
-FORKED = "PyDataset in processes"
-SOURCES = {
-    "arrays": lambda: {"x": X, "y": Y, "batch_size": 4},
-    "arrays in short epochs": lambda: {"x": X, "y": Y, "batch_size": 3, "steps_per_epoch": 6},
-    "PyDataset": lambda: {"x": Shuffling()},
-    "PyDataset in threads": lambda: {"x": Shuffling(workers=2)},
-    FORKED: lambda: {"x": Shuffling(workers=2, use_multiprocessing=True)},
-    "tf.data": lambda: {"x": tf_data()},
-    "tf.data, weighted": lambda: {
-        "x": tf_data().map(lambda x, y: (x, y * 0)),
-        "class_weight": {0: 2},
-    },
-    "tf.data of unknown length": lambda: {"x": tf_data().filter(lambda x, y: True)},
-    "tf.data, repeated": lambda: {"x": tf_data().repeat(), "steps_per_epoch": 6},
-    "tf.data in short epochs": lambda: {"x": tf_data().take(5), "steps_per_epoch": 6},
-    "DataLoader": lambda: {"x": loader(shuffle=True)},
-    "DataLoader of unknown length": lambda: {"x": loader()},
-}
-NATIVE = {"jax": "PyDataset", "tensorflow": "tf.data", "torch": "DataLoader"}[BACKEND]
-
-
-@pytest.mark.in_turn
-@pytest.mark.parametrize(
-    ("source", "steps_per_execution"),
-    [
-        pytest.param(NATIVE, 1, marks=pytest.mark.stack),
-        *(in_full(name, 1) for name in SOURCES if name not in (NATIVE, FORKED)),
-        # The threads of JAX and TensorFlow make a fork unsafe.
-        pytest.param(FORKED, 1, marks=[pytest.mark.full, pytest.mark.backend("torch")]),
-        *(in_full(name, 4) for name in ("arrays", "tf.data of unknown length")),
-    ],
-)
-@pytest.mark.filterwarnings("error:Your input ran out")
-def test_each_kind_of_data_goes_on_at_the_next_batch(source, steps_per_execution, tmp_path):
-    # One compiled model serves all starts, as only the data's place is in question.
-    model = small_model(SGD(0.1, momentum=0.5), steps_per_execution=steps_per_execution)
-    model.optimizer.build(model.trainable_variables)
-    state = model.variables + model.optimizer.variables
-    initial = snapshot(state)
-
-    def script(folder, stop):
-        for variable, value in zip(state, initial, strict=True):
-            variable.assign(value)
-        keeper = KeepCheckpoints(folder, keep_best=0)
-        log = keeper.fit(model, **SOURCES[source](), epochs=3, callbacks=[stop], verbose=0)
-        return [*snapshot(state), log.history["loss"]]
-
-    expected, batches = run_in_pieces(script, tmp_path / "unbroken", [])
-    stops = [2, 4, 3, 2] if steps_per_execution == 1 else [1, 1, 1]  # one is at an epoch's end
-    resumed, batches_in_pieces = run_in_pieces(script, tmp_path / "broken", stops)
-    assert_identical(resumed, expected)
-    starts = range(0, 6, steps_per_execution)
-    assert batches_in_pieces == batches == [(epoch, b) for epoch in range(3) for b in starts]
-    assert int(model.optimizer.iterations) == 18
 
 
 class Counting(callbacks.Callback):
@@ -285,68 +158,25 @@ def test_real_signals_end_the_process_and_a_kill_loses_nothing(tmp_path):
     assert output.startswith("12 ")
 
 
-class OwnGenerator(Shuffling):
-    generator = np.random.default_rng(0)
-
-    def __getitem__(self, index):
-        return X[:4], self.generator.random((4, 1))
-
-
-def unseeded_tf_data():
-    import tensorflow as tf
-
-    tf.random.set_seed(None)
-    return tf_data().shuffle(3)
-
-
-def noisy_tf_data():
-    import tensorflow as tf
-
-    return tf_data().map(lambda x, y: (x, y + tf.random.normal(())))
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (OwnGenerator, "it gives two"),
-        pytest.param(unseeded_tf_data, "without a seed", marks=pytest.mark.backend("tensorflow")),
-        pytest.param(
-            noisy_tf_data, "RandomStandardNormal", marks=pytest.mark.backend("tensorflow")
-        ),
-        pytest.param(
-            lambda: loader(num_workers=1, persistent_workers=True),
-            "persistent_workers",
-            marks=pytest.mark.backend("torch"),
-        ),
-    ],
-)
-@pytest.mark.stack
-def test_data_that_cannot_be_reproduced_is_named_before_training(make, reason, tmp_path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", TalwegWarning)
-        with pytest.raises(TalwegWarning, match=reason):
-            KeepCheckpoints(tmp_path).fit(small_model("sgd"), make(), callbacks=[stop := Stop()])
-    assert not stop.seen
-
-
 @pytest.mark.once
 def test_what_a_run_refuses_or_warns_of(tmp_path):
     model, keeper = small_model("sgd"), KeepCheckpoints(tmp_path, "loss")
-    with pytest.raises(TypeError, match=r"cannot reproduce the order.*generator"):
-        keeper.fit(model, (batch for batch in [(X, Y)]))
+    with pytest.raises(TypeError, match=r"takes arrays.*range"):
+        keeper.fit(model, range(3))
     with pytest.raises(TypeError, match="epoch"):
         keeper.fit(model, X, Y, epoch=3)
     with pytest.raises(ValueError, match="keep_latest=0"):
         KeepCheckpoints(tmp_path, keep_latest=0).fit(model, X, Y)
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted():
         keeper.fit(model, X, Y, batch_size=4, callbacks=[Stop(2)])
-    with pytest.raises(ValueError, match="after batch 2 of an epoch of 6, and now an epoch has 3"):
+    with pytest.raises(
+        ValueError, match=r"epoch of 6, and now an epoch has 3, as `batch_size` was"
+    ):
         keeper.fit(model, X, Y, batch_size=8)
-    with pytest.warns(TalwegWarning, match="The data differs"):
-        keeper.fit(model, X, Y + 1, batch_size=4)
-    with pytest.warns(TalwegWarning, match="Validate on a fixed part"):
-        keeper.fit(model, X, Y, validation_data=Shuffling(), validation_steps=2)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with ctrl_c_heeded():
+        with pytest.warns(TalwegWarning, match="The data differs"):
+            keeper.fit(model, X, Y + 1, batch_size=4)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.once

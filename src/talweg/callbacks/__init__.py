@@ -1,9 +1,17 @@
 """Keras callbacks."""
 
 from talweg.callbacks.advance_epoch import AdvanceEpoch
+from talweg.callbacks.apply_pending import ApplyPending
 from talweg.callbacks.keep_checkpoints import KeepCheckpoints
 from talweg.callbacks.log_optimizer import LogOptimizer
 from talweg.callbacks.run_length import RunLength
 from talweg.callbacks.use_averages import UseAverages
 
-__all__ = ["AdvanceEpoch", "KeepCheckpoints", "LogOptimizer", "RunLength", "UseAverages"]
+__all__ = [
+    "AdvanceEpoch",
+    "ApplyPending",
+    "KeepCheckpoints",
+    "LogOptimizer",
+    "RunLength",
+    "UseAverages",
+]

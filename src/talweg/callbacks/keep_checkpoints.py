@@ -18,13 +18,16 @@ from talweg.checkpoints import ModelSaver
 from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.saver import checked_score
 from talweg.checkpoints.saves_in_fit import SavesInFit
+from talweg.engine.chain.accumulation import warn_of_pending
+from talweg.engine.facade.base import RowAwareOptimizer
+from talweg.engine.facade.held import held
 from talweg.resuming import settings
 from talweg.resuming.arguments import feed_for, with_defaults
 from talweg.resuming.going_on import go_on_from
 from talweg.resuming.run import Run
 from talweg.resuming.script import Script
 from talweg.resuming.validation import Validation
-from talweg.wrappers.nesting import innermost
+from talweg.wrappers.nesting import find, innermost
 
 _SETTINGS_OF_FIT = (
     *("epochs", "batch_size", "steps_per_epoch", "shuffle", "class_weight"),
@@ -244,6 +247,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
             self._run, fit_arguments["initial_epoch"] = run, epoch
             history = model.fit(x, callbacks=run, shuffle=False, **fit_arguments)
         ending.deliver()
+        if not find(model.optimizer, RowAwareOptimizer):  # which warns by itself
+            warn_of_pending(held(innermost(model.optimizer)[0]).stage)
         if restore_best:
             self._restore_best(model, run)
         return history

@@ -13,6 +13,7 @@ from talweg._core.building import build_optimizer
 from talweg._core.keras_hooks import train_function
 from talweg._core.keras_hooks.callers import running_fit
 from talweg._core.notices import Notices
+from talweg.callbacks.apply_pending import applies_pending
 from talweg.engine.chain.rate import as_float
 from talweg.schedules.spanning import Span, SpanningSchedule, spans_within, without_length
 from talweg.wrappers.clocks import Clock, schedules_of
@@ -107,6 +108,8 @@ class RunLength(keras.callbacks.Callback):
         self._fit_spans = {}
         for schedule, clock in self._schedules():
             done, left = self._done_and_left(clock, epoch, batch)
+            if clock.updates_per_step is not None and applies_pending(self):
+                left += -(clock.position + left) % clock.period
             start = clock.count_at(max(clock.position - done, 0))
             end = clock.count_after(clock.position + left)
             steps_left = end - clock.count_at(clock.position)

@@ -11,6 +11,7 @@ from talweg._core import checks
 from talweg._core.building import build_optimizer
 from talweg._core.notices import TalwegWarning
 from talweg.batch_norm import refresh_batch_norm
+from talweg.callbacks.apply_pending import apply_pending_if_due
 from talweg.callbacks.trained_part import TrainedPart
 from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
@@ -141,7 +142,7 @@ class UseAverages(keras.callbacks.Callback):
         self._averages_non_trainable = any(o.averages_non_trainable for o in self._optimizers())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._in_epoch = True
+        self._epoch, self._in_epoch = epoch, True
         self._swap_out(to_train=True)
         self._may_be_swapped = True  # by a checkpoint of this epoch that is loaded next
 
@@ -150,6 +151,7 @@ class UseAverages(keras.callbacks.Callback):
             self._swap_out(to_train=True)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        apply_pending_if_due(self, self._epoch, batch)
         if self._averages_non_trainable:
             for optimizer in self._optimizers():
                 optimizer.update_non_trainable()

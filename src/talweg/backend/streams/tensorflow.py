@@ -92,7 +92,7 @@ def _runs_python(stage: Any) -> bool:
 
 def _why_not_reproducible(stage: Any) -> str | None:
     seeds: list[Any] = [getattr(stage, name, None) for name in ("_seed", "_seed2")]
-    if seeds[0] is not None and not any(map(int, seeds)):
+    if (seeds[0] is not None and not any(map(int, seeds))) or _has_unseeded_inner_shuffle(stage):
         return "it shuffles without a seed. Call `keras.utils.set_random_seed` first"
     if getattr(stage, "_deterministic", None) == "false":
         return "a stage has `deterministic=False`"
@@ -111,11 +111,23 @@ def stateful_operation(stage: Any) -> str | None:
     return next((name for name in _operations(stage) if name.startswith(_STATEFUL)), None)
 
 
+def _has_unseeded_inner_shuffle(stage: Any) -> bool:
+    """Its second seed is then a constant. A real one is worked out, so as to be other than 0."""
+    nodes = list(_nodes(stage))
+    constants = {node.name for node in nodes if node.op == "Const"}
+    seeds = (name for node in nodes if node.op.startswith("Shuffle") for name in node.input)
+    return any(name.startswith("seed2") and name.partition(":")[0] in constants for name in seeds)
+
+
 def _operations(stage: Any) -> Iterator[str]:
+    return (node.op for node in _nodes(stage))
+
+
+def _nodes(stage: Any) -> Iterator[Any]:
     for wrapper in stage._functions():
         graph = wrapper.function.graph.as_graph_def()
-        yield from (node.op for node in graph.node)
-        yield from (node.op for inner in graph.library.function for node in inner.node_def)
+        yield from graph.node
+        yield from (node for inner in graph.library.function for node in inner.node_def)
 
 
 def samples_of(arrays: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 
 import keras
 
-from talweg._core.notices import is_large
-from talweg._core.variables import is_overwritten
+from talweg._core.notices import Notices, is_large
+from talweg._core.variables import is_overwritten, plain_number
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain.context import Context
 from talweg.engine.chain.merging import merged_rows
@@ -163,6 +163,19 @@ class Accumulation:
         mean = native.copy(summed) if is_overwritten(weight) else summed / self.steps
         native.write(total, native.zeros_like(summed))
         return _by_rows(mean, weight) if id(weight) in self._logs else mean
+
+
+def warn_of_pending(stage: Stage) -> None:
+    """At the end of `fit`."""
+    periods = ((each.call_counter(), each.calls_per_update()) for each in stage.walk())
+    counts = [(int(plain_number(calls)) % steps, steps) for calls, steps in periods if steps > 1]
+    pending, steps = max(counts, default=(0, 1))
+    if pending:
+        Notices().warn(
+            f"`fit` has ended with {pending} of the {steps} batches of an update accumulated, and "
+            "those count only if training goes on. To end on an update of them, list "
+            "`talweg.callbacks.ApplyPending()`."
+        )
 
 
 def _by_rows(mean: Tensor, table: Variable) -> Gradient:

@@ -1,6 +1,7 @@
 """What all of talweg's optimizers share: settings, taking gradients in, and saving state."""
 
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from talweg._core.notices import Notices
 from talweg._core.subclasses import has_users_code
 from talweg._core.variables import layout_like, path_of, widest_dtype, working_dtype
 from talweg.backend import Tensor, Variable, native
+from talweg.engine.chain.accumulation import warn_of_pending
 from talweg.engine.chain.context import NO_CONTEXT, Context
 from talweg.engine.chain.stage import Stage, Supplies
 from talweg.engine.facade import compat
@@ -347,6 +349,9 @@ class RowAwareOptimizer(keras.optimizers.Optimizer):
         # Else an error in here would hide the one that ended `fit`.
         if not keras_private.is_detached(self):
             self.end_fit(var_list)
+            is_outermost = "_holders_variables" not in vars(self)
+            if is_outermost and self.built and not sys.exception():
+                warn_of_pending(self._stage)
 
     def end_fit(self, variables: list[Variable]) -> None:
         """What `finalize_variable_values` does."""
