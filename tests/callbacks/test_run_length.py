@@ -229,6 +229,38 @@ def test_a_resumed_run_equals_an_unbroken_one(way, tmp_path):
     assert_close(model.weights, unbroken.get_weights())
 
 
+@pytest.mark.in_turn
+@pytest.mark.parametrize(
+    "skipper",
+    [
+        "SkipNonFinite",
+        pytest.param("LossScaleOptimizer", marks=full),
+        pytest.param("KerasLossScale", marks=full),
+    ],
+)
+def test_a_run_that_has_only_skipped_so_far_keeps_its_length(skipper, tmp_path):
+    def fit(*callbacks):
+        model = new_model(wrap(skipper, SGD(schedule := falling())))
+        x, y = np.ones((20, 1)), np.array([np.nan] * 2 + [1] * 18)[:, None]
+        keeper = KeepCheckpoints(tmp_path, "loss", keep_best=0, save_freq=save_freq)
+        keeper.fit(model, x, y, batch_size=1, shuffle=False, callbacks=callbacks, verbose=0)
+        return model, schedule
+
+    save_freq = 2
+    with pytest.raises(InterruptedError):
+        fit(RunLength(), Crash(0, 2))
+    save_freq = "epoch"
+    model, schedule = fit(RunLength())
+    assert schedule.length == 20
+    assert_close([model.weights[1]], [[line(20)[:18].sum()]], atol=1e-5)
+
+
+@full
+def test_a_new_optimizer_does_not_go_on_with_the_run_of_a_used_schedule():
+    run(new_model(SkipNonFinite(SGD(schedule := falling()))))
+    assert_moves(run(new_model(SkipNonFinite(SGD(schedule))), initial_epoch=1), line(4))
+
+
 @full
 def test_a_resume_late_in_the_run_fits_a_warm_up_longer_than_the_rest(tmp_path):
     def fit(*callbacks):

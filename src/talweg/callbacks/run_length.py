@@ -114,7 +114,7 @@ class RunLength(keras.callbacks.Callback):
             end = clock.count_after(clock.position + left)
             steps_left = end - clock.count_at(clock.position)
             for inner, span in spans_within(schedule, Span(start, end, clock.stride, done + left)):
-                if done and clock.position and _goes_on(inner._span, span, steps_left):
+                if done and not clock.is_new and _goes_on(inner._span, span, steps_left):
                     span = inner._span or span
                 if self._fit_spans.setdefault(inner, span) != span:
                     raise ValueError(

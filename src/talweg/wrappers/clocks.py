@@ -8,10 +8,11 @@ import keras
 
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
-from talweg.engine.chain.rate import is_schedule
+from talweg.engine.chain.rate import as_float, is_schedule
 from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.nesting import parts_of
+from talweg.wrappers.skip_non_finite import SkipNonFinite
 
 
 class Clock(NamedTuple):
@@ -23,12 +24,18 @@ class Clock(NamedTuple):
         updates_per_step: The updates that share one step of the schedule. None if each epoch of
             `fit` is a step; `position` is in epochs then.
         stride: By how much the count rises in a step. Keras's optimizers count micro-batches.
+        has_skipped: Whether a wrapper above is known to have kept a batch from it.
     """
 
     position: int
     period: int = 1
     updates_per_step: int | None = 1
     stride: int = 1
+    has_skipped: bool = False
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.position or self.has_skipped)
 
     def count_at(self, position: int) -> int:
         """The count at the beginning of the step that the next update belongs to."""
@@ -42,10 +49,10 @@ class Clock(NamedTuple):
 def schedules_of(model: Any) -> Iterator[tuple[Any, Clock]]:
     """Those of all its optimizers, in a fixed order."""
     for optimizer in optimizers_of(model).values():
-        yield from _clocked_schedules(optimizer)
+        yield from clocked_schedules(optimizer)
 
 
-def _clocked_schedules(
+def clocked_schedules(
     optimizer: Any, period: int = 1, pending: int = 0, epochs: Clock | None = None
 ) -> Iterator[tuple[Any, Clock]]:
     """Every schedule in the optimizer and beneath it.
@@ -59,13 +66,14 @@ def _clocked_schedules(
     if isinstance(optimizer, EpochCounting):
         epochs = _epoch_clock(optimizer, period, pending)
     if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
-        yield from _clocked_schedules(inner, period, pending, epochs)
+        for schedule, clock in clocked_schedules(inner, period, pending, epochs):
+            yield schedule, clock._replace(has_skipped=clock.has_skipped or _has_skipped(optimizer))
         return
     calls = _count(keras_private.call_counter(optimizer))
     accumulated = optimizer.gradient_accumulation_steps or 1
     updates = Clock(calls * period + pending, period * accumulated)
     for part in parts_of(optimizer):
-        yield from _clocked_schedules(
+        yield from clocked_schedules(
             part, updates.period, updates.position % updates.period, epochs
         )
     if is_schedule(rate := keras_private.learning_rate_source(optimizer)):
@@ -84,6 +92,13 @@ def _epoch_clock(optimizer: EpochCounting, period: int, pending: int) -> Clock:
     calls_per_epoch = updates * accumulated
     calls = epochs * calls_per_epoch + _count(optimizer._stage.call_counter()) % calls_per_epoch
     return Clock(calls * period + pending, period * accumulated, updates)
+
+
+def _has_skipped(wrapper: Any) -> bool:
+    """Keras's loss scaler keeps no count, but only a skipped step lowers its scale."""
+    if isinstance(wrapper, keras.optimizers.LossScaleOptimizer):
+        return bool(wrapper.built and as_float(wrapper.dynamic_scale) < wrapper.initial_scale)
+    return isinstance(wrapper, SkipNonFinite) and _count(wrapper.skipped) > 0
 
 
 def _count(variable: Any) -> int:
