@@ -10,7 +10,7 @@ from support.catalogue import in_full
 from support.models import batch_norm_model, data, fit, small_model
 from talweg import TalwegWarning, refresh_batch_norm
 from talweg.callbacks import UseAverages
-from talweg.optimizers import ExponentialMovingAverage, LazyAdam, MovingAverage
+from talweg.optimizers import SGD, SWA, ExponentialMovingAverage, LazyAdam, MovingAverage
 
 VALIDATION = data(8, seed=5)
 
@@ -138,6 +138,54 @@ def test_averaging_non_trainable_weights(tmp_path):
     assert_close([model.get_layer("norm").moving_mean], [expected])
     model.optimizer.swap_weights()
     assert_identical([model.get_layer("norm").moving_mean], means[-1:])
+
+
+def ended_after(updates, optimizer):
+    """Only the count matters, so `fit` takes just the last step."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(optimizer, "mse", run_eagerly=True, jit_compile=False)
+    optimizer.build(model.trainable_variables)
+    optimizer.iterations.assign_add(updates - 1)
+    model.fit(np.ones((1, 1)), np.ones(1), callbacks=[UseAverages()], verbose=0)
+
+
+def having_trained(updates):
+    (optimizer := SGD()).iterations.assign(updates)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: MovingAverage(SGD(), 0.99), f"60 updates, {0.99**60:.0%} .* untrained .* 0.926,"),
+        (lambda: MovingAverage(having_trained(900)), f"60 updates, {0.99**60:.0%} .* untrained"),
+        (lambda: MovingAverage(SGD(), num_updates=290), f"{0.97**60:.0%} of"),
+        (lambda: MovingAverage(SGD(), start_step=5), f"{0.99**55:.0%} .* after update 5"),
+        (lambda: ExponentialMovingAverage(SGD(), dynamic_decay=False), f"{0.99**60:.0%} .* zeros"),
+        (lambda: SWA(SGD(), average_period=20), "33% .* after update 1. Raise `start_averaging`"),
+    ],
+)
+def test_a_run_that_ends_on_a_young_average_warns(make, message):
+    with pytest.warns(TalwegWarning, match=message):
+        ended_after(60, make())
+
+
+@pytest.mark.filterwarnings("error::talweg.TalwegWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: MovingAverage(SGD(), 0.926),
+        lambda: MovingAverage(SGD(), dynamic_decay=True),
+        lambda: MovingAverage(SGD(), start_step=45),
+        lambda: MovingAverage(SGD(), start_step=100),
+        lambda: ExponentialMovingAverage(SGD()),
+        lambda: SWA(SGD(), 45),
+        lambda: talweg.optimizers.LatestAverage(SGD(), 2, 30),
+    ],
+)
+def test_an_average_of_trained_weights_gives_no_warning(make):
+    ended_after(60, optimizer := make())
+    assert optimizer.swapped
 
 
 FEATURES = np.random.default_rng(0).normal(3, 2, (10, 2)).astype("float32")

@@ -17,6 +17,7 @@ PAGES = [
 
 
 @pytest.mark.full("tensorflow", "jax")
+@pytest.mark.filterwarnings("error::talweg.TalwegWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, example_names, tmp_path, monkeypatch):
     for library in re.findall(r"^import (keras_\w+)", page.read_text(), re.MULTILINE):

@@ -4,6 +4,7 @@ from talweg.callbacks.advance_epoch import AdvanceEpoch
 from talweg.callbacks.apply_pending import ApplyPending
 from talweg.callbacks.keep_checkpoints import KeepCheckpoints
 from talweg.callbacks.log_optimizer import LogOptimizer
+from talweg.callbacks.needed import needed_by
 from talweg.callbacks.run_length import RunLength
 from talweg.callbacks.use_averages import UseAverages
 
@@ -14,4 +15,5 @@ __all__ = [
     "LogOptimizer",
     "RunLength",
     "UseAverages",
+    "needed_by",
 ]

@@ -15,6 +15,7 @@ from talweg.callbacks.apply_pending import apply_pending_if_due
 from talweg.callbacks.trained_part import TrainedPart
 from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.wrappers.averaging.base import AveragedOptimizerWrapper
+from talweg.wrappers.averaging.young import warn_if_young
 from talweg.wrappers.nesting import find_all, unwrapped
 
 
@@ -28,7 +29,8 @@ class UseAverages(keras.callbacks.Callback):
     callback swaps the averages in for that call alone.
 
     If `fit` has no validation data and does not know the number of steps, list this callback first.
-    It warns if you don't.
+    It warns if you don't. It also warns if `fit` ends while more than a tenth of the average is
+    still the untrained weights.
 
     Args:
         refresh_data: If given, the batch-norm statistics are recomputed on this data each time the
@@ -180,6 +182,10 @@ class UseAverages(keras.callbacks.Callback):
 
     on_predict_begin = on_test_begin
     on_predict_end = on_test_end
+
+    def on_train_end(self, logs: Any = None) -> None:
+        for optimizer in self._optimizers():
+            warn_if_young(optimizer)
 
 
 def _averaging_within(optimizer: Any) -> list[AveragedOptimizerWrapper]:

@@ -112,6 +112,13 @@ class AveragedOptimizerWrapper(OptimizerWrapper, ABC):
         """The share in the average of a weight that stood still after update `since`."""
         raise NotImplementedError
 
+    def _oldest_update(self, start: int) -> int | None:
+        """The update whose weights the average grows from, if it is made at update `start`.
+
+        None if those never weigh much for long, or if that is not known.
+        """
+        return None
+
     def lazily_averaged(self) -> list[Variable]:
         """The tables whose rows are settled by `share` rather than given to `average_op`."""
         return []

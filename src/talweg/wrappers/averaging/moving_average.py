@@ -117,6 +117,9 @@ class MovingAverage(ClosedFormAverage):
         start = self.start_step
         return ema_share(since - start, until - start, dtype, decay, self.dynamic_decay)
 
+    def _oldest_update(self, start: int) -> int:
+        return max(start, self.start_step)
+
 
 @register
 class ExponentialMovingAverage(ClosedFormAverage):
@@ -186,6 +189,9 @@ class ExponentialMovingAverage(ClosedFormAverage):
         return ema_share(
             since - start, until - start, dtype, self.average_decay, self.dynamic_decay
         )
+
+    def _oldest_update(self, start: int) -> int:
+        return max(start, self.start_step - 1)
 
     @property
     def averages_non_trainable(self) -> bool:

@@ -42,6 +42,7 @@ class AveragingStage(Stage):
     Attributes:
         swapped: From the build on, a counter that is 1 while the model holds the averages.
         entries: By the `id` of their weights, and in their order.
+        updates_at_start: Those made before the averages began; 0 if the averages were loaded.
     """
 
     settings: Averaging
@@ -53,7 +54,7 @@ class AveragingStage(Stage):
         self.non_trainable = NonTrainableValues(self.hides_live_weights)
         self.plans = Plans()
         self._follower: Follower | None = None
-        self._updates_at_start = 0
+        self.updates_at_start = 0
 
     def add(self, entries: list[Average]) -> None:
         known = self.entries | {id(entry.weight): entry for entry in entries}
@@ -66,7 +67,7 @@ class AveragingStage(Stage):
         self.restart_frozen()
         if not native.was_restored([entry.average for entry in new]):
             if self._follower is None:
-                self._updates_at_start = self._updates()
+                self.updates_at_start = self._updates()
             for entry in [] if self.settings.starts_at_zero else new:
                 overwrite(entry.average, entry.read_weight())
         self._follower = Follower(self, self.weights, [e.copies() for e in self.entries.values()])
@@ -173,7 +174,7 @@ class AveragingStage(Stage):
         """An average keeps its history, of the weights as they were until now."""
         entry, has_history = (
             self.entries[id(weight)],
-            self._updates() not in (0, self._updates_at_start),
+            self._updates() not in (0, self.updates_at_start),
         )
         with native.constants_in(entry.dtype):
             if self.hides_live_weights() or not (has_history or self.settings.starts_at_zero):

@@ -81,6 +81,9 @@ class SWA(ClosedFormAverage):
     def _snapshots_due(self, updates: Tensor) -> Tensor:
         return _snapshots_due(updates, self.start_averaging, self.average_period)
 
+    def _oldest_update(self, start: int) -> int:
+        return self.start_averaging + 1 + int(self._missed.numpy()) * self.average_period
+
     def share(self, since: Tensor, until: Tensor, dtype: str) -> Tensor:
         due = self._snapshots_due(until)
         new = native.tensor(due - self._snapshots_due(since), dtype)
