@@ -56,6 +56,8 @@ def test_keras_graph():
     operation, call, place = layer(inputs)._keras_history
     assert (operation, call, place) == (layer, 0, 0)
     assert layer._inbound_nodes[call].input_tensors[0] is inputs
+    arguments = layer._inbound_nodes[call].arguments
+    assert (arguments.args[0] is inputs, arguments.kwargs) == (True, {})
 
 
 def test_keras_checkpoint_callback():

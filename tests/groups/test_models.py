@@ -1,6 +1,7 @@
 """Groups that are read from a model, and their summary."""
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 
@@ -9,6 +10,7 @@ from support.models import data, fit, small_model
 from talweg.config import ConfigError
 from talweg.groups import Group, layer_decay, no_decay, summary
 from talweg.optimizers import SGD, Adagrad, AdamW, EpochClock, LossScaleOptimizer, Partition
+from talweg.schedules import LinearWarmup, OneCycle, WarmupCosine
 
 
 def scales(model, groups, kind="rate_scale"):
@@ -110,6 +112,73 @@ def test_blocks_are_found_or_given(blocks):
     ]
 
 
+class Shuffled(keras.Model):
+    """It assigns its layers in another order than it calls them."""
+
+    def __init__(self, stem=None):
+        super().__init__()
+        self.head = layers.Dense(2, use_bias=False, name="head")
+        self.blocks = [Unit("three"), Unit("one"), Unit("two")]
+        self.stem = stem or layers.Dense(2, use_bias=False, name="stem")
+
+    def call(self, x):
+        x = self.stem(x)
+        for place in (1, 2, 0):
+            x = self.blocks[place](x)
+        return self.head(x)
+
+
+class ByName(Shuffled):
+    def call(self, x):
+        return super().call(x["first"] + x["others"][1])
+
+
+class Lookup(layers.Layer):
+    def build(self, shape):
+        self.table = self.add_weight((4, 2), name="table")
+
+    def call(self, ids):
+        assert "int" in keras.backend.standardize_dtype(ids.dtype)
+        return keras.ops.take(self.table, ids, axis=0)
+
+
+def called(model, x):
+    model(x)
+    return model
+
+
+def within_a_graph():
+    x = keras.Input((2,))
+    return keras.Model(x, Shuffled()(x))
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("make", "blocks"),
+    [
+        (lambda: called(Shuffled(), np.ones((1, 2))), None),
+        (lambda: called(Shuffled(), np.ones((1, 2))), ["one", "two", "three"]),
+        (lambda: called(Shuffled(Lookup(name="stem")), np.ones((1, 2), "int32")), None),
+        (lambda: called(ByName(), {"first": np.ones((1, 2)), "others": [np.ones(2)] * 2}), None),
+        (within_a_graph, None),
+    ],
+)
+def test_depth_follows_the_calls(make, blocks):
+    model = make()
+    found = scales(model, layer_decay(model, 0.5, blocks))
+    by_layer = {path.split("/")[0]: scale for path, scale in found.items()}
+    assert by_layer == {"stem": 0.0625, "one": 0.125, "two": 0.25, "three": 0.5, "head": 1}
+    assert not any("call" in vars(layer) for layer in model.layers)
+
+
+def test_an_order_that_cannot_be_traced_warns():
+    model = called(Shuffled(), np.ones((1, 2)))
+    model.stem.call = lambda x: x * float(keras.ops.convert_to_numpy(x)[5, 5])
+    with pytest.warns(talweg.TalwegWarning, match="cannot tell when .* calls .*'stem'"):
+        groups = layer_decay(model, 0.5)
+    assert scales(model, groups)["three/kernel"] == 0.125
+
+
 @pytest.mark.once
 def test_derived_groups_cover_lora_and_put_up_with_frozen_layers():
     model = with_units()
@@ -148,10 +217,49 @@ def test_the_summary_sees_through_wrappers_and_parts():
     fit(model)
     summary(model.optimizer, (printed := []).append)
     assert [line.split() for line in printed[0].splitlines()[1:]] == [
-        ["slow", "1", "160", "0.5", "0.25", "0", "Adagrad", "rows", "table/embeddings"],
-        ["-", "1", "12", "1", "0.025", "0.25", "AdamW", "dense", "head/kernel"],
-        ["-", "1", "1", "1", "0.025", "0", "AdamW", "dense", "head/bias"],
+        ["slow", "1", "160", "0.5", "0.25", "0.25", "0", "Adagrad", "rows", "table/embeddings"],
+        ["-", "1", "12", "1", "0.025", "0.1", "0.25", "AdamW", "dense", "head/kernel"],
+        ["-", "1", "1", "1", "0.025", "0.1", "0", "AdamW", "dense", "head/bias"],
     ]
+
+
+def column(given, title):
+    summary(given, (printed := []).append)
+    header, *rows = map(str.split, printed[0].splitlines())
+    return [float(row[header.index(title)]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("make", "first"),
+    [
+        (lambda **k: AdamW(WarmupCosine(0.5, warmup=0.1), **k), 0),
+        (lambda **k: AdamW(WarmupCosine(0.5, 1100, warmup=1000), **k), 0),
+        (lambda **k: EpochClock(AdamW(OneCycle(0.5, 7000), **k)), 0.02),
+        (lambda **k: SGD(LinearWarmup(WarmupCosine(0.5), 77), **k), 0),
+        (lambda **k: talweg.optimizers.RectifiedAdam(0.5, total_steps=100, **k), 0.05),
+    ],
+)
+def test_the_summary_straight_after_compile_has_the_peak_rates(make, first):
+    optimizer = make(groups=[Group("head", 0.25)])
+    model = small_model(optimizer)
+    assert column(optimizer, "Peak") == [0.5, 0.125]
+    assert column(model, "Rate") == [first, first / 4]
+
+
+def test_the_summary_finds_the_model_under_mixed_precision(mixed_float16):
+    schedule = keras.optimizers.schedules.CosineDecay(0.0, 50, warmup_target=0.5, warmup_steps=13)
+    model = small_model(optimizer := keras.optimizers.SGD(schedule))
+    assert column(optimizer, "Peak") == [0.5]
+    assert model.optimizer.built
+
+
+@pytest.mark.once
+def test_the_summary_does_not_guess_between_two_models():
+    optimizer = SGD(0.5)
+    models = [small_model(optimizer), small_model(optimizer)]
+    with pytest.raises(ValueError, match="2 models are compiled with it"):
+        summary(optimizer)
+    assert column(models[1], "Rate") == [0.5]
 
 
 def config(groups):

@@ -39,11 +39,13 @@ def own_weights(layer: Any) -> list[Variable]:
     return [variable for variable in layer.weights if id(variable) not in of_children]
 
 
-def in_order(layer: Any, seen: set[int] | None = None) -> Iterator[Any]:
-    """Each layer once, before those within it."""
+def in_order(
+    layer: Any, arranged: dict[int, list[Any]] | None = None, seen: set[int] | None = None
+) -> Iterator[Any]:
+    """Each layer once, before those within it. `arranged` has some layers' children, by `id`."""
     seen = set() if seen is None else seen
     if id(layer) not in seen:
         seen.add(id(layer))
         yield layer
-        for child in children_of(layer):
-            yield from in_order(child, seen)
+        for child in (arranged or {}).get(id(layer)) or children_of(layer):
+            yield from in_order(child, arranged, seen)

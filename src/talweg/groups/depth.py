@@ -17,6 +17,7 @@ from talweg._core.variables import name_of, path_of
 from talweg.backend import Variable
 from talweg.engine.groups import Group
 from talweg.engine.selection import Selection
+from talweg.groups.order import as_called
 
 _NUMBERED = re.compile(r"(layer|block)s?_?\d+$")  # "transformer_layer_3"
 _IN_BLOCK = re.compile(r"(.*?block_?\d+[a-z]?)_")  # "conv2_block3_1_bn"
@@ -28,7 +29,8 @@ def layer_decay(model: Any, decay: float, blocks: Sequence[Any] | None = None) -
     The scales are timm's and BEiT's (Bao et al., 2022). With `n` blocks, the head has 1, the last
     block has `decay`, the first has `decay ** n`, and the stem (embeddings, or the first
     convolution) has `decay ** (n + 1)`. A norm that follows a block counts to that block. A
-    decoder's blocks lie above its encoder's.
+    decoder's blocks lie above its encoder's. In a subclassed model, depth follows the order of the
+    calls, which it traces once. It warns where it cannot.
 
     Args:
         model: A built model, or just its backbone.
@@ -51,9 +53,15 @@ def layer_decay(model: Any, decay: float, blocks: Sequence[Any] | None = None) -
     if not checks.fraction("decay", decay):
         checks.reject("decay", decay, "a number in (0, 1]")
     found = _found_blocks(model) if blocks is None else _given_blocks(model, blocks)
-    levels, top = _levels(model, found), len(found) + 1
+    arranged = as_called(model, [set(map(id, block)) for block in found], blocks is not None)
+    layers = list(in_order(model, arranged))
+    if arranged and blocks is None:
+        places = {id(v): place for place, layer in enumerate(layers) for v in own_weights(layer)}
+        # Its last weight places a block, as its first may be shared with an earlier block.
+        found.sort(key=lambda block: max(places[id(variable)] for variable in block))
+    levels, top = _levels(layers, found), len(found) + 1
     members = defaultdict(list)
-    for layer in in_order(model):
+    for layer in layers:
         weights = own_weights(layer)
         is_whole = len({levels[id(v)] for v in weights}) == 1 and not children_of(layer)
         if is_whole:  # so that it covers the weights that LoRA adds later
@@ -68,13 +76,13 @@ def layer_decay(model: Any, decay: float, blocks: Sequence[Any] | None = None) -
     ]
 
 
-def _levels(model: Any, blocks: list[list[Variable]]) -> dict[int, int]:
+def _levels(layers: list[Any], blocks: list[list[Variable]]) -> dict[int, int]:
     """By each weight's `id`: 0 for the stem, then the blocks, then the head."""
     levels = {id(v): level for level, block in enumerate(blocks, 1) for v in block}
-    embedding = (layer for layer in in_order(model) if "Embedding" in type(layer).__name__)
+    embedding = (layer for layer in layers if "Embedding" in type(layer).__name__)
     of_embeddings = {id(variable) for layer in embedding for variable in layer.weights}
     reached, follows_block = 0, False
-    for layer in in_order(model):
+    for layer in layers:
         for variable in own_weights(layer):
             if id(variable) in levels:
                 reached, follows_block = max(reached, levels[id(variable)]), True
