@@ -174,3 +174,42 @@ def test_registering_types_of_one_s_own():
         load(block, overrides="optimizer.sgd_torch.mas=1")
     with pytest.raises(ValueError, match="name='Adam'"):
         talweg.config.register_optimizer("Adam", heavy)
+
+
+def with_fields(name, fields):
+    return {"optimizer": {"type": name, name: fields}, "learning_rate": {"type": "constant"}}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"global_clipnorm": 5}, "global_clipnorm=5 has no effect.*norm=1.*`talweg_adamw`"),
+        ({"clipvalue": 3, "gradient_clip_norm": 2}, "clipvalue=3 has no effect.*norm=2"),
+        ({"global_clipnorm": 2, "gradient_clip_norm": 5}, "gradient_clip_norm=5 has no effect"),
+    ],
+)
+def test_a_limit_that_the_garden_s_other_one_overrides_warns(fields, message):
+    with pytest.warns(talweg.TalwegWarning, match=message):
+        load(with_fields("adamw", fields))
+
+
+@pytest.mark.once
+def test_limits_that_hold_give_no_warning_until_one_is_raised():
+    for limit, first in [(5, 0), (5, 5), (0.5, 1)]:
+        fields = {"global_clipnorm": limit, "gradient_clip_norm": first}
+        optimizer = load(with_fields("adamw", fields)).build_optimizer()
+    with pytest.warns(talweg.TalwegWarning, match="global_clipnorm=5 has no effect"):
+        optimizer.global_clipnorm = 5
+
+
+@pytest.mark.once
+def test_torch_s_eps_is_pointed_to_its_placement():
+    with pytest.raises(ConfigError, match="'epsilon', with `torch_epsilon: true`"):
+        load(with_fields("talweg_adamw", {"eps": 1e-8}))
+
+
+@pytest.mark.once
+def test_a_null_for_a_number_with_a_default_is_not_called_missing():
+    with pytest.raises(ConfigError, match=r"weight_decay: this cannot be null.* leave it out\.$"):
+        load(with_fields("talweg_adamw", {"weight_decay": None}))

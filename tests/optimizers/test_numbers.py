@@ -244,6 +244,7 @@ def test_half_precision_weights_round_the_float32_step(make, form, dtype, spacin
 @pytest.mark.usefixtures("float64")
 @each(MODELLED)
 @pytest.mark.full("jax")
+@pytest.mark.filterwarnings("ignore:global_clipnorm=1.1 has no effect")  # in AdamWeightDecay
 def test_float64_weights_keep_double_precision(make):
     options = {"weight_decay": 0.1, "global_clipnorm": 1.1}
     optimizer = make(lazy=True, **options)

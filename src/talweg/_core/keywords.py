@@ -40,6 +40,8 @@ def argument_names(cls: type, stop_at: type = object) -> list[str]:
 def meant(name: str, known: Iterable[str]) -> str | None:
     """The likeliest of the known names, quoted."""
     known = list(known)
+    if name == "eps" and "torch_epsilon" in known:  # the same number alone would give other steps
+        return "`epsilon`, with `torch_epsilon=True` to add it where torch does"
     words = "_".join(_ABBREVIATIONS.get(word, word) for word in name.lower().split("_"))
     translated = _ELSEWHERE.get(words, "").split()
     containing = [k for k in known if f"_{words}_" in f"_{k}_" or f"_{k}_" in f"_{words}_"]

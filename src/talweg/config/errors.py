@@ -65,5 +65,8 @@ def nearest(name: Any, known: Iterable[str], cutoff: float = 0.7) -> str | None:
 
 def suggestion(name: Any, known: Iterable[str]) -> str:
     known = list(known)
+    if name == "eps" and "epsilon" in known:
+        placement = ", with `torch_epsilon: true` to add it where torch does"
+        return f"Did you mean 'epsilon'{placement * ('torch_epsilon' in known)}?"
     match = nearest(name, known)
     return f"Did you mean {match!r}?" if match else f"Choose from: {', '.join(known)}."

@@ -60,6 +60,8 @@ class Findings:
             if error["type"] == "extra_forbidden":
                 known = GroupEntry if place[:1] == ("groups",) and place[1:] else model
                 self.unknown(path + place, known.model_fields)
+            elif complete and error["input"] is None and _has_default(model, place):
+                self.wrong(path + place, "this cannot be null. Give it a value, or leave it out.")
             elif complete and (error["type"] == "missing" or error["input"] is None):
                 self.missing(path + place)
             elif error["type"] != "missing" and error["input"] is not None:
@@ -72,6 +74,10 @@ class Findings:
     def raise_any(self) -> None:
         if self.problems:
             raise ConfigError(*self.problems, *[_PARTIAL] * self.is_partial)
+
+
+def _has_default(model: type[BaseModel], place: KeyPath) -> bool:
+    return len(place) == 1 and not model.model_fields[str(place[0])].is_required()
 
 
 def _key_path(location: KeyPath) -> KeyPath:

@@ -32,6 +32,7 @@ class Adagrad(SummingRule, RowwiseRule):
         rowwise: Whether a table keeps just one `a` for each row, made from the row's mean of
             `g * g`. That saves memory. The tables are those that `lazy` selects, or without it the
             variables named "embeddings".
+        torch_epsilon: Whether `epsilon` is added outside the root instead, as in torch.
         **options: The shared options, which every rule takes as keywords.
 
     Example:
@@ -51,6 +52,7 @@ class Adagrad(SummingRule, RowwiseRule):
         epsilon: float = 1e-7,
         *,
         rowwise: bool = False,
+        torch_epsilon: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **options)
@@ -59,11 +61,14 @@ class Adagrad(SummingRule, RowwiseRule):
         )
         self.epsilon = checks.non_negative("epsilon", epsilon)
         self.rowwise = checks.flag("rowwise", rowwise)
+        self.torch_epsilon = checks.flag("torch_epsilon", torch_epsilon)
 
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value}
 
     def root(self, squares: Tensor) -> Tensor:
+        if self.torch_epsilon:
+            return native.sqrt(squares) + self.epsilon
         return native.sqrt(squares + self.epsilon)
 
     def rule(

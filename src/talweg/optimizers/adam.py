@@ -8,7 +8,12 @@ from talweg.backend import Tensor, native
 from talweg.engine import Options, State, Step
 from talweg.engine.options import LearningRate, OptionsWithoutDecay
 from talweg.optimizers.idling import coasting, faded_moments
-from talweg.optimizers.moments import MomentOptimizer, corrected_rate, moving_average
+from talweg.optimizers.moments import (
+    MomentOptimizer,
+    corrected_epsilon,
+    corrected_rate,
+    moving_average,
+)
 from talweg.optimizers.rowwise import RowwiseRule, squared
 
 
@@ -34,6 +39,8 @@ class Adam(MomentOptimizer, RowwiseRule):
         rowwise: Whether a table keeps just one `v` for each row, made from the row's mean of
             `g * g`. That saves memory. The tables are those that `lazy` selects, or without it the
             variables named "embeddings".
+        torch_epsilon: Whether `epsilon` is added after the bias correction of `v`, as in torch and
+            optax. It then weighs less in the first steps.
         **options: The shared options, which every rule takes as keywords.
 
     Example:
@@ -55,17 +62,22 @@ class Adam(MomentOptimizer, RowwiseRule):
         amsgrad: bool = False,
         *,
         rowwise: bool = False,
+        torch_epsilon: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, **options)
         self.amsgrad = checks.flag("amsgrad", amsgrad)
         self.rowwise = checks.flag("rowwise", rowwise)
+        self.torch_epsilon = checks.flag("torch_epsilon", torch_epsilon)
 
     def slots(self) -> dict[str, float]:
         return super().slots() | ({"velocity_hat": 0.0} if self.amsgrad else {})
 
     def prepare(self, scalars: State, step: Step) -> State:
-        return {"rate": corrected_rate(step, self.beta_1, self.beta_2)}
+        shared = {"rate": corrected_rate(step, self.beta_1, self.beta_2)}
+        if self.torch_epsilon:
+            shared["torch_epsilon"] = corrected_epsilon(step, self.beta_2, self.epsilon)
+        return shared
 
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step
@@ -75,11 +87,13 @@ class Adam(MomentOptimizer, RowwiseRule):
         new = {"momentum": momentum, "velocity": velocity}
         if self.amsgrad:
             velocity = new["velocity_hat"] = native.maximum(state["velocity_hat"], velocity)
-        change = step.shared["rate"] * momentum / (native.sqrt(velocity) + self.epsilon)
+        epsilon = step.shared.get("torch_epsilon", self.epsilon)
+        change = step.shared["rate"] * momentum / (native.sqrt(velocity) + epsilon)
         return weight - change, new
 
     def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
-        direction = coasting(state, steps, self.beta_1, self.beta_2, self.epsilon)
+        epsilon = step.shared.get("torch_epsilon", self.epsilon)
+        direction = coasting(state, steps, self.beta_1, self.beta_2, epsilon)
         return -step.shared["rate"] * direction, faded_moments(
             state, steps, self.beta_1, self.beta_2
         )
@@ -110,6 +124,8 @@ class LazyAdam(Adam):
         rowwise: Whether a table keeps just one `v` for each row, made from the row's mean of
             `g * g`. That saves memory. The tables are those that `lazy` selects, or without it the
             variables named "embeddings".
+        torch_epsilon: Whether `epsilon` is added after the bias correction of `v`, as in torch and
+            optax. It then weighs less in the first steps.
         **options: The shared options, which every rule takes as keywords.
 
     Example:
@@ -147,6 +163,8 @@ class AdamW(Adam):
         rowwise: Whether a table keeps just one `v` for each row, made from the row's mean of
             `g * g`. That saves memory. The tables are those that `lazy` selects, or without it the
             variables named "embeddings".
+        torch_epsilon: Whether `epsilon` is added after the bias correction of `v`, as in torch and
+            optax. It then weighs less in the first steps.
         **options: The shared options, which every rule takes as keywords.
 
     Example:
@@ -167,6 +185,7 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         rowwise: bool = False,
+        torch_epsilon: bool = False,
         **options: Unpack[OptionsWithoutDecay],
     ) -> None:
         decay = checks.non_negative("weight_decay", weight_decay)
@@ -177,6 +196,7 @@ class AdamW(Adam):
             epsilon,
             amsgrad,
             rowwise=rowwise,
+            torch_epsilon=torch_epsilon,
             weight_decay=decay,
             **options,
         )

@@ -43,8 +43,9 @@ class AdamWeightDecay(Adam, DecayByPattern):
         exclude_from_weight_decay: Regular expressions, which are searched in each variable's path.
             A variable that matches one does not decay.
         gradient_clip_norm: The limit on the norm of all gradients together. It is applied before
-            any other clipping. 0 or None turns it off.
-        **options: `rowwise` as in `Adam`, and the shared options.
+            any other clipping. 0 or None turns it off. If it and another limit disagree so that
+            yours has no effect, you get a warning.
+        **options: `rowwise` and `torch_epsilon` as in `Adam`, and the shared options.
 
     Example:
         >>> weight = keras.Variable([1.0, 1.0])
@@ -53,6 +54,8 @@ class AdamWeightDecay(Adam, DecayByPattern):
         >>> print(weight.numpy().round(3))
         [0.85 1.05]
     """
+
+    gradient_clip_norm = 0.0  # while the base classes set the other limits
 
     def __init__(
         self,
@@ -75,6 +78,29 @@ class AdamWeightDecay(Adam, DecayByPattern):
         self.gradient_clip_norm = checks.non_negative(
             "gradient_clip_norm", 0.0 if gradient_clip_norm is None else gradient_clip_norm
         )
+        self._compare_limits()
+
+    def _accept_setting(self, name: str, old: Any) -> None:
+        super()._accept_setting(name, old)
+        if name in (*clipping.KINDS, "gradient_clip_norm"):
+            self._compare_limits()
+
+    def _compare_limits(self) -> None:
+        first = self.gradient_clip_norm
+        for name in clipping.KINDS:
+            limit = getattr(self, name)
+            if first and limit and limit > first:
+                self._notices.warn(
+                    f"{name}={limit:g} has no effect: AdamWeightDecay, a config's `adamw`, first "
+                    f"clips to the global norm gradient_clip_norm={first:g}, which is 1 by "
+                    "default, as in the Model Garden. Set `gradient_clip_norm` to 0, or use AdamW, "
+                    "a config's `talweg_adamw`."
+                )
+        if self.global_clipnorm and first and 1 != first > self.global_clipnorm:
+            self._notices.warn(
+                f"gradient_clip_norm={first:g} has no effect, as the gradients are then clipped to "
+                f"global_clipnorm={self.global_clipnorm:g}. Give only one of the two."
+            )
 
     def traits(self, variable: Variable) -> Traits:
         included = path_matches(variable, self.include_in_weight_decay)

@@ -44,6 +44,8 @@ class EpochAdam(EpochRuleOptimizer, Adam):
         rowwise: Whether a table keeps just one `v` for each row, made from the row's mean of
             `g * g`. That saves memory. The tables are those that `lazy` selects, or without it the
             variables named "embeddings".
+        torch_epsilon: Whether `epsilon` is added after the bias correction of `v`, as in torch and
+            optax. It then weighs less in the first steps.
         steps_per_epoch: The number of real updates in an epoch, after which the clock moves by
             itself. If it is None, pass `talweg.callbacks.AdvanceEpoch()` to `fit`, or call
             `finish_epoch()` yourself.
@@ -88,6 +90,8 @@ class EpochAdamW(EpochRuleOptimizer, AdamW):
         rowwise: Whether a table keeps just one `v` for each row, made from the row's mean of
             `g * g`. That saves memory. The tables are those that `lazy` selects, or without it the
             variables named "embeddings".
+        torch_epsilon: Whether `epsilon` is added after the bias correction of `v`, as in torch and
+            optax. It then weighs less in the first steps.
         steps_per_epoch: The number of real updates in an epoch, after which the clock moves by
             itself. If it is None, pass `talweg.callbacks.AdvanceEpoch()` to `fit`, or call
             `finish_epoch()` yourself.

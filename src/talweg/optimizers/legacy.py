@@ -70,6 +70,7 @@ class LegacyAdam(Adam, LegacyRule):
         epsilon: A small number that is added to the root of that average.
         amsgrad: Whether to divide by the largest such average so far.
         rowwise: Whether a table keeps just one such average for each row.
+        torch_epsilon: Whether `epsilon` is added after that average's bias correction, as in torch.
         **options: The shared options, and Keras 2's. `lr` stands for `learning_rate`, and `decay`
             divides the rate by `1 + decay * updates`. `clipvalue` may come with a clip by norm.
 
@@ -93,6 +94,7 @@ class LegacyRMSprop(RMSprop, LegacyRule):
         momentum: The share of the last step that is kept at each update, in [0, 1].
         epsilon: A small number that is added to the root of that average.
         centered: Whether to subtract the square of the gradient's own average from it.
+        torch_epsilon: Whether `epsilon` stands outside the root with momentum too, as in torch.
         **options: The shared options, and Keras 2's. `lr` stands for `learning_rate`, and `decay`
             divides the rate by `1 + decay * updates`. `clipvalue` may come with a clip by norm.
 
@@ -117,6 +119,7 @@ class LegacyAdagrad(Adagrad, LegacyRule):
         initial_accumulator_value: The value at which the sum of the squared gradients starts.
         epsilon: A small number that is added to the root of that sum.
         rowwise: Whether a table keeps just one such sum for each row.
+        torch_epsilon: It changes nothing, as `epsilon` already stands where torch has it.
         **options: The shared options, and Keras 2's. `lr` stands for `learning_rate`, and `decay`
             divides the rate by `1 + decay * updates`. `clipvalue` may come with a clip by norm.
 

@@ -30,6 +30,11 @@ def corrected_rate(step: Step, beta_1: float, beta_2: float) -> Tensor:
     return step.learning_rate * correction / step.bias_correction(beta_1)
 
 
+def corrected_epsilon(step: Step, beta_2: float, epsilon: float) -> Tensor:
+    """Beside the plain root of `v`, it acts as `epsilon` does beside the corrected one."""
+    return epsilon * native.sqrt(step.bias_correction(beta_2))
+
+
 class MomentOptimizer(RuleOptimizer):
     """Keeps moving averages of the gradient (`momentum`) and of its square (`velocity`)."""
 

@@ -17,7 +17,7 @@ from talweg.engine.step import Traits
 from talweg.optimizers.layerwise import norm
 from talweg.optimizers.matrices.guessing import doubtful, guessed_matrix
 from talweg.optimizers.matrices.routing import Routing
-from talweg.optimizers.moments import corrected_rate, updated_moments
+from talweg.optimizers.moments import corrected_epsilon, corrected_rate, updated_moments
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -74,6 +74,7 @@ class Muon(RuleOptimizer):
         adam_beta_1: The share of AdamW's first moment that is kept at each update, in [0, 1).
         adam_beta_2: The share of AdamW's second moment that is kept at each update, in [0, 1).
         epsilon: A small number that is added to the root of AdamW's second moment.
+        torch_epsilon: Whether it is added after that moment's bias correction, as in torch's AdamW.
         **options: The shared options, which every rule takes as keywords.
 
     Example:
@@ -97,6 +98,8 @@ class Muon(RuleOptimizer):
         adam_beta_1: float = 0.9,
         adam_beta_2: float = 0.999,
         epsilon: float = 1e-7,
+        *,
+        torch_epsilon: bool = False,
         **options: Unpack[OptionsWithoutDecay],
     ) -> None:
         super().__init__(learning_rate, weight_decay=weight_decay, **options)
@@ -109,6 +112,7 @@ class Muon(RuleOptimizer):
         self.adam_beta_1 = checks.below_one("adam_beta_1", adam_beta_1)
         self.adam_beta_2 = checks.below_one("adam_beta_2", adam_beta_2)
         self.epsilon = checks.non_negative("epsilon", epsilon)
+        self.torch_epsilon = checks.flag("torch_epsilon", torch_epsilon)
         self._routing: Routing | None = None
 
     @classmethod
@@ -189,14 +193,17 @@ class Muon(RuleOptimizer):
 
     def prepare(self, scalars: State, step: Step) -> State:
         rate = corrected_rate(step, self.adam_beta_1, self.adam_beta_2)
-        return {"adam_rate": rate * self.adam_lr_ratio}
+        shared = {"adam_rate": rate * self.adam_lr_ratio}
+        if self.torch_epsilon:
+            shared["torch_epsilon"] = corrected_epsilon(step, self.adam_beta_2, self.epsilon)
+        return shared
 
     def rule(
         self, gradient: Tensor, weight: Tensor, state: State, step: Step
     ) -> tuple[Tensor, State]:
         if "matrix" not in step.traits:
             new = updated_moments(state, gradient, self.adam_beta_1, self.adam_beta_2)
-            spread = native.sqrt(new["velocity"]) + self.epsilon
+            spread = native.sqrt(new["velocity"]) + step.shared.get("torch_epsilon", self.epsilon)
             return weight - step.shared["adam_rate"] * new["momentum"] / spread, new
         shape = step.traits["matrix"]
         momentum = self.momentum * state["momentum"] + gradient

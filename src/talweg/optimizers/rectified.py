@@ -41,6 +41,7 @@ class RectifiedAdam(MomentOptimizer, LegacyRule):
         warmup_proportion: The share of `total_steps` over which the rate rises from 0.
         min_lr: The rate falls linearly to this value over the rest of `total_steps`.
         name: The optimizer's name.
+        torch_epsilon: Whether `epsilon` is added before the correction of `v`, as in torch's RAdam.
         **options: The shared options, which every rule takes as keywords.
 
     Example:
@@ -66,6 +67,8 @@ class RectifiedAdam(MomentOptimizer, LegacyRule):
         warmup_proportion: float = 0.1,
         min_lr: float = 0.0,
         name: str | None = None,
+        *,
+        torch_epsilon: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon or 1e-7, name=name, **options)
@@ -75,6 +78,7 @@ class RectifiedAdam(MomentOptimizer, LegacyRule):
         self.total_steps = checks.integer("total_steps", total_steps)
         self.warmup_proportion = checks.fraction("warmup_proportion", warmup_proportion)
         self.min_lr = checks.non_negative("min_lr", min_lr)
+        self.torch_epsilon = checks.flag("torch_epsilon", torch_epsilon)
 
     def slots(self) -> dict[str, float]:
         return super().slots() | ({"velocity_hat": 0.0} if self.amsgrad else {})
@@ -92,6 +96,8 @@ class RectifiedAdam(MomentOptimizer, LegacyRule):
         rate = step.learning_rate / step.bias_correction(self.beta_1)
         correction = step.bias_correction(self.beta_2)
         shared = {"second": 1 / correction, "adaptive": rate, "plain": native.zeros_like(rate)}
+        if self.torch_epsilon:
+            shared["torch_epsilon"] = self.epsilon / native.sqrt(correction)
         if not self.rectify:
             return shared
         limit = 2 / (1 - self.beta_2) - 1
@@ -115,12 +121,14 @@ class RectifiedAdam(MomentOptimizer, LegacyRule):
         new = {"momentum": momentum, "velocity": velocity}
         if self.amsgrad:
             velocity = new["velocity_hat"] = native.maximum(state["velocity_hat"], velocity)
-        spread = native.sqrt(velocity * step.shared["second"]) + self.epsilon
+        epsilon = step.shared.get("torch_epsilon", self.epsilon)
+        spread = native.sqrt(velocity * step.shared["second"]) + epsilon
         return weight - momentum * (step.shared["adaptive"] / spread + step.shared["plain"]), new
 
     def idle(self, state: State, steps: Tensor, step: Step) -> tuple[Tensor | None, State]:
         root = native.sqrt(step.shared["second"])
-        adaptive = coasting(state, steps, self.beta_1, self.beta_2, self.epsilon / root) / root
+        epsilon = step.shared.get("torch_epsilon", self.epsilon)
+        adaptive = coasting(state, steps, self.beta_1, self.beta_2, epsilon / root) / root
         plain = state["momentum"] * sum_of_powers(self.beta_1, steps)
         change = step.shared["adaptive"] * adaptive + step.shared["plain"] * plain
         return -change, faded_moments(state, steps, self.beta_1, self.beta_2)
@@ -186,6 +194,11 @@ class AdaBelief(RectifiedAdam):
         schedule = (sma_threshold, total_steps, warmup_proportion, min_lr)
         super().__init__(learning_rate, *moments, *schedule, name, **options)
         self.rectify = checks.flag("rectify", rectify)
+
+    @classmethod
+    def _suggestion_for(cls, name: str) -> str | None:
+        # torch has no AdaBelief whose `eps` could be meant.
+        return "`epsilon`" if name == "eps" else super()._suggestion_for(name)
 
     def second_moment(self, velocity: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
         return super().second_moment(velocity, gradient - momentum, momentum) + self.epsilon

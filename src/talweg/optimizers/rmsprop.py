@@ -30,6 +30,7 @@ class RMSprop(RuleOptimizer):
         momentum: The share of `u` that is kept at each update, in [0, 1].
         epsilon: A small number that is added inside the root.
         centered: Whether to subtract the square of the moving average of `g` from `v`.
+        torch_epsilon: Whether `epsilon` is added outside the root instead, as in torch.
         **options: The shared options, which every rule takes as keywords.
 
     Example:
@@ -47,6 +48,8 @@ class RMSprop(RuleOptimizer):
         momentum: float = 0.0,
         epsilon: float = 1e-7,
         centered: bool = False,
+        *,
+        torch_epsilon: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **options)
@@ -54,12 +57,15 @@ class RMSprop(RuleOptimizer):
         self.momentum = checks.fraction("momentum", momentum)
         self.epsilon = checks.positive("epsilon", epsilon)
         self.centered = checks.flag("centered", centered)
+        self.torch_epsilon = checks.flag("torch_epsilon", torch_epsilon)
 
     def slots(self) -> dict[str, float]:
         needed = {"velocity": True, "momentum": self.momentum, "average_gradient": self.centered}
         return {name: 0.0 for name, is_needed in needed.items() if is_needed}
 
     def root(self, squares: Tensor) -> Tensor:
+        if self.torch_epsilon:
+            return native.sqrt(squares) + self.epsilon
         return native.sqrt(squares + self.epsilon)
 
     def rule(

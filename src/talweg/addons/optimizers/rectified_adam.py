@@ -26,6 +26,7 @@ class RectifiedAdam(AddonsRule, optimizers.RectifiedAdam):
         warmup_proportion: The share of `total_steps` during which the rate rises.
         min_lr: The rate at the end of `total_steps`.
         name: The optimizer's name.
+        torch_epsilon: Not in Addons. Whether `epsilon` is added where torch's RAdam adds it.
         **options: The legacy `lr` and `decay`, and those of `talweg.engine.Options`.
 
     Example:
