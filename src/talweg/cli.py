@@ -28,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--pick", metavar="WHICH", help="what to export: latest (the default), best, or a step"
     )
     listing.add_argument("--name", help="whose checkpoint to export, if not that of 'model'")
+    listing.add_argument(
+        "--no-optimizer", action="store_true", help="export for inference, to load without talweg"
+    )
+    listing.add_argument(
+        "--trained-only", action="store_true", help="export only what was trained, as .trained.h5"
+    )
     listing.set_defaults(run=checkpoints_command.run)
     explain = commands.add_parser("explain", help="print what a config file will do")
     convert = commands.add_parser("convert", help="print a config file as talweg YAML")

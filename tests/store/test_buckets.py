@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 
 import fsspec
+import keras
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -57,6 +58,8 @@ def test_a_run_goes_on_from_a_bucket(url, tmp_path, capsys, monkeypatch):
     assert main(["checkpoints", url, "--verify"]) == 0
     assert "(delta 1 on the base model-00000001" in capsys.readouterr().out
     assert main(["checkpoints", url, "--export", "plain.keras"]) == 0
+    assert main(["checkpoints", url, "--export", "served.keras", "--no-optimizer"]) == 0
+    assert_identical(keras.saving.load_model("served.keras").weights, weights)
 
 
 def test_reading_writes_nothing_and_a_second_writer_is_noticed(url):

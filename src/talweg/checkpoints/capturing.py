@@ -12,7 +12,7 @@ from talweg._core.building import build_optimizer
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable, native
-from talweg.checkpoints import manifest, optimizers, plain_state, spans, walk
+from talweg.checkpoints import lora, manifest, optimizers, plain_state, spans, trained, walk
 from talweg.checkpoints.walk import Recording, borrowed
 from talweg.store.formats.contents import DETAILS, OWN, Contents, json_array, merged_weight
 
@@ -60,6 +60,7 @@ def capture(
         "metrics": [keys[id(variable)] for variable in metrics],
         "merged": _merged(model, arrays, keys, unclaimed),
         "trainable": optimizers.trainable_places(model),
+        "trained": trained.describe(model, held.values()),
         "optimizers": {p: optimizers.describe(o, model) for p, o in held.items() if with_optimizer},
         "run": plain_state.packed(run, arrays),
     }
@@ -108,16 +109,6 @@ def _is_copy(array: Any, weight: Variable) -> bool:
     return np.array_equal(ours[:64], theirs[:64]) and np.array_equal(ours, theirs)
 
 
-def lora_factors(layer: Any) -> list[Variable]:
-    """The two, or none."""
-    factors = [w for w in layer.weights if w.name.startswith("lora_")] if _has_lora(layer) else []
-    return factors if len(factors) == 2 else []
-
-
-def _has_lora(layer: Any) -> bool:
-    return bool(vars(layer).get("lora_enabled"))
-
-
 def _merged(
     model: Any, arrays: dict[str, Any], keys: dict[int, str], unclaimed: dict[str, list[str]]
 ) -> dict[str, Any]:
@@ -127,12 +118,12 @@ def _merged(
     """
     recipes = {}
     for layer in keras_private.all_layers(model):
-        factors = lora_factors(layer)
+        factors = lora.factors(layer)
         if not factors or layer.quantization_mode:
             continue
-        scale = float(getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank)
-        recipe = {"keys": [keys[id(w)] for w in (layer.weights[0], *factors)], "scale": scale}
-        computed = merged_weight(arrays, recipe)
+        parts = [keys[id(weight)] for weight in (layer.weights[0], *factors)]
+        recipe = {"keys": parts, "scale": lora.scale(layer)}
+        computed = merged_weight(arrays.__getitem__, recipe)
         if key := next((k for k in unclaimed[layer.name] if _is_close(arrays[k], computed)), None):
             recipes[key] = recipe
             unclaimed[layer.name].remove(key)

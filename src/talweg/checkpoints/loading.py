@@ -13,13 +13,29 @@ from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.held_optimizers import optimizer_of, optimizers_of
 from talweg._core.keras_hooks.watching import own_writes, report_load
 from talweg._core.notices import Notices
-from talweg.checkpoints import manifest, optimizers, spans, walk
-from talweg.checkpoints.capturing import lora_factors, ready, recurrent_states
+from talweg.checkpoints import lora, manifest, optimizers, spans, walk
+from talweg.checkpoints.capturing import ready, recurrent_states
 from talweg.checkpoints.moving import assign
 from talweg.engine.facade.settings import RATE_IS_LOADED
 from talweg.store.files import CheckpointError
 from talweg.store.formats.contents import Contents
 from talweg.store.ranking import Candidate
+
+
+@contextmanager
+def writing_from(path: str) -> Iterator[None]:
+    """To keep the old values for a failure would take the memory of a second model."""
+    spoilt = (
+        f"Loading {path!r} has stopped half-way, so the model is spoilt. "
+        "Load a checkpoint into it, or build it anew."
+    )
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"{spoilt} The cause: {error}") from error
+    except BaseException as error:
+        error.add_note(spoilt)
+        raise
 
 
 @dataclass(frozen=True)
@@ -61,23 +77,8 @@ class Checkpoint:
         with_optimizer = with_optimizer and self.has_optimizer and bool(held) and not is_uncompiled
         if with_optimizer:
             self._prepare_optimizers(model)
-        with self.writing_to_model():
+        with writing_from(self.candidate.path):
             self._write(model, held, with_optimizer)
-
-    @contextmanager
-    def writing_to_model(self) -> Iterator[None]:
-        """To keep the old values for a failure would take the memory of a second model."""
-        spoilt = (
-            f"Loading {self.candidate.path!r} has stopped half-way, so the model is spoilt. "
-            "Load a checkpoint into it, or build it anew."
-        )
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(f"{spoilt} The cause: {error}") from error
-        except BaseException as error:
-            error.add_note(spoilt)
-            raise
 
     def _write(self, model: Any, held: list[Any], with_optimizer: bool) -> None:
         # The optimizers' copies of the weights must follow them only if they are not loaded too.
@@ -130,7 +131,7 @@ class Checkpoint:
 
     def _load_merged(self, model: Any, held: list[Any], are_hidden: bool) -> bool:
         """Keras sets both of LoRA's factors to 0, where neither would ever get a gradient."""
-        firsts = [f for layer in keras_private.all_layers(model) for f in lora_factors(layer)[:1]]
+        firsts = [f for layer in keras_private.all_layers(model) for f in lora.factors(layer)[:1]]
         values = [factor.numpy().copy() for factor in firsts]
         walk.replay(self.contents, model, held, are_hidden)
         for factor, value in zip(firsts, values, strict=True):

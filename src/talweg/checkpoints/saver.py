@@ -291,16 +291,35 @@ class ModelSaver:
             checkpoint.load(model, checks.flag("with_optimizer", with_optimizer))
         return candidate.step
 
-    def export(self, candidate: Candidate, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint as one plain Keras file on the local disk.
+    def export(
+        self,
+        candidate: Candidate,
+        path: str | os.PathLike[str],
+        with_optimizer: bool | None = None,
+        trained_only: bool = False,
+    ) -> None:
+        """Write a checkpoint as one file on the local disk: by default, a plain Keras file.
+
+        The file has the weights that were in the model when the checkpoint was saved. It warns if
+        that leaves out their averages, or if a file for inference still needs talweg.
 
         Args:
             candidate: The checkpoint, such as `best()[0]`.
-            path: The file to write. It must end in `.keras` or `.weights.h5`. A checkpoint that was
-                saved with `save_format="weights"` can only become the latter.
+            path: The file to write. It must end in `.keras` or `.weights.h5`, or with
+                `trained_only` in `.trained.h5`. A checkpoint that was saved with
+                `save_format="weights"` cannot become a `.keras` file.
+            with_optimizer: False gives a file for inference, which is not compiled and loads
+                without talweg. By default a Keras file has all that the checkpoint has.
+            trained_only: Whether to write only the weights that training changes, such as LoRA's
+                factors. `talweg.checkpoints.load_trained` loads such a file.
         """
+        is_whole = with_optimizer is None or checks.flag("with_optimizer", with_optimizer)
+        if checks.flag("trained_only", trained_only) and with_optimizer:
+            checks.reject("with_optimizer", with_optimizer, "False or None with `trained_only`")
         with self._reader.opened(candidate) as checkpoint:
-            export(checkpoint.contents, path)
+            notes = export(checkpoint.contents, path, is_whole, trained_only)
+        for note in notes:
+            self._report(note)
 
     def warm_start(
         self,

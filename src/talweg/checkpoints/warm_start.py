@@ -10,7 +10,7 @@ from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable, native
 from talweg.checkpoints import walk
 from talweg.checkpoints.capturing import locate_weights, ready
-from talweg.checkpoints.loading import Checkpoint
+from talweg.checkpoints.loading import Checkpoint, writing_from
 from talweg.checkpoints.matching import matching_layers
 from talweg.checkpoints.moving import Move, Source, Vocabulary, assign, checked_vocabularies
 from talweg.checkpoints.warm_state import load_state
@@ -69,7 +69,7 @@ def warm_start(
     sources = _sources(model, contents, checked_vocabularies(model, vocabularies), report)
     if not sources:
         raise ValueError(f"Nothing in {checkpoint.candidate.path!r} fits the model:\n{report}")
-    with checkpoint.writing_to_model():
+    with writing_from(checkpoint.candidate.path):
         for place, (key, move) in sources.items():
             # The optimizer's copies follow, so that those of new rows start at their weights.
             assign(model.weights[place], contents.lazily(key), move)

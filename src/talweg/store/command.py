@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from contextlib import closing
 from typing import Any
 
@@ -13,8 +14,10 @@ from talweg.store.reading import View, file_of
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.export and (arguments.pick or arguments.name):
-        raise ValueError("`--pick` and `--name` say what to `--export`, which is not given.")
+    for option in ("pick", "name", "no_optimizer", "trained_only"):
+        if getattr(arguments, option) and not arguments.export:
+            flag = option.replace("_", "-")
+            raise ValueError(f"`--{flag}` says what to `--export`, which is not given.")
     place = place_at(arguments.folder)
     with place.turn(to_write=False):
         try:
@@ -24,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{arguments.folder!r} is no checkpoint folder: it has no {INDEX_NAME}."
             ) from None
         if arguments.export:
-            _export(view, arguments.name or "model", arguments.pick or "latest", arguments.export)
+            _export(view, arguments)
             return 0
         names = {
             name: {
@@ -63,9 +66,10 @@ def _print_table(mode: str, names: dict[str, dict[str, list[dict[str, Any]]]], s
     print(f"{size / 1e6:,.2f} MB in all" if names else "No checkpoints yet.")
 
 
-def _export(view: View, name: str, pick: str, path: str) -> None:
+def _export(view: View, arguments: argparse.Namespace) -> None:
     from talweg.store.formats import export, opening  # NumPy and h5py would slow a listing down
 
+    name, pick, path = arguments.name or "model", arguments.pick or "latest", arguments.export
     listed = [candidate for role in ROLES for candidate in view.candidates(name, role)]
     if pick in ("latest", "best"):
         chosen = view.candidates(name, pick)
@@ -78,5 +82,7 @@ def _export(view: View, name: str, pick: str, path: str) -> None:
             f"and for this one the steps {steps}. Received: --pick {pick}"
         )
     with closing(opening.opened(view, chosen[0])) as chain:
-        export.export(chain.contents, path)
+        with_optimizer = not arguments.no_optimizer
+        for note in export.export(chain.contents, path, with_optimizer, arguments.trained_only):
+            print(f"talweg: warning: {note}", file=sys.stderr)
     print(f"Wrote {file_of(chosen[0])} to {path}.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from talweg.store.formats.hashing import digest_of
-from talweg.store.formats.pieces import AnyArray
+from talweg.store.formats.pieces import AnyArray, Pieces, part_of
 from talweg.store.formats.pieces import Array as Array
 
 Manifest: TypeAlias = dict[str, Any]
@@ -104,7 +104,18 @@ class LazyArrays(Mapping[str, Array]):
         return len(self._keys)
 
 
-def merged_weight(arrays: Mapping[str, Array], recipe: Mapping[str, Any]) -> Array:
-    """A weight with its LoRA factors multiplied in, as Keras files it."""
-    weight, first, second = (arrays[key] for key in recipe["keys"])
-    return np.asarray(weight + recipe["scale"] * np.matmul(first, second), weight.dtype)
+def merged_weight(read: Callable[[str], AnyArray], recipe: Mapping[str, Any]) -> AnyArray:
+    """A weight with its LoRA factors multiplied in, as Keras files it. In pieces, if it is."""
+    weight, first, second = map(read, recipe["keys"])
+    second = np.asarray(second)
+
+    def merged(rows: slice) -> Array:
+        product = np.matmul(part_of(first, rows), second)
+        return np.asarray(part_of(weight, rows) + recipe["scale"] * product, weight.dtype)
+
+    def fill(target: Array, start: int) -> None:
+        target[...] = merged(slice(start, start + len(target)))
+
+    if isinstance(weight, Pieces):
+        return replace(weight, fill=fill)
+    return merged(slice(0, len(weight)))

@@ -104,7 +104,7 @@ def _newest(base: Contents, deltas: list[Any]) -> Contents:
 
     def read(key: str) -> AnyArray:
         recipe = listing["merged"].get(key)
-        return merged_weight(stored, recipe) if recipe else stored.lazily(key)
+        return merged_weight(stored.lazily, recipe) if recipe else stored.lazily(key)
 
     manifest = hdf5.decoded(deltas[-1].attrs["talweg"])
     return Contents(LazyArrays(listing["keys"], read), listing["layer_names"], manifest)
