@@ -242,11 +242,11 @@ def test_bad_files_and_arguments(tmp_path, capsys):
 
 @pytest.mark.once
 def test_a_table_with_lora_is_exported_in_pieces(tmp_path, monkeypatch):
-    model = base_model("table", alpha=6, rows=20_000, width=64)
+    model = base_model("table", alpha=6, rows=50_000, width=64)
     saver, layer = ModelSaver(tmp_path, incremental=True), model.get_layer("table")
-    saver.save_latest(model, 1)
-    layer.lora_embeddings_b.assign(np.arange(128).reshape(2, 64) / 128)
-    saved = saver.save_latest(model, 2)
+    for step in (1, 2):
+        layer.lora_embeddings_b.assign(np.arange(128).reshape(2, 64) * step / 256)
+        saved = saver.save_latest(model, step)
     assert saved.path.endswith(".delta.h5")
     monkeypatch.setattr(pieces, "PIECE_SIZE", 100_000)
     tracemalloc.start()

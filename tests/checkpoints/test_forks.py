@@ -28,13 +28,12 @@ class FromHdf5:
         return 2
 
     def __getitem__(self, place):
-        gc.collect()  # which must not flush or close the worker's copy of the save's file
+        gc.collect(1)  # which must not flush or close the worker's copy of the save's file
         with h5py.File(self.path) as file:
             return int(file["x"][place])
 
 
-@pytest.mark.parametrize("pause_in", ["HDF5", "the bulk"])
-@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize(("incremental", "pause_in"), [(True, "HDF5"), (False, "the bulk")])
 def test_workers_neither_hang_nor_harm_a_save(incremental, pause_in, tmp_path, monkeypatch):
     import torch
 

@@ -1,10 +1,12 @@
 """Large tables are saved, loaded and swapped where they lie. Here, small ones count as large."""
 
 import gc
+import threading
 import tracemalloc
 
 import keras
 import numpy as np
+import psutil
 import pytest
 
 import talweg
@@ -71,6 +73,42 @@ def test_saves_and_swaps_leave_the_buffers_to_the_next_step(in_place, tmp_path):
         gc.enable()
     assert len(seen[0]) == 4
     assert seen[0] == seen[1] == seen[2]
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("incremental", [in_full(False), True])
+def test_nothing_piles_up_over_many_saves_without_the_collector(incremental, tmp_path):
+    """Keras gives a save copies: of its own optimizer's state, and of a table with LoRA."""
+    model, saver = new_model(), ModelSaver(tmp_path, incremental=incremental)
+    model.layers[0].enable_lora(WIDTH // 8)
+    model.compile(keras.optimizers.Adam(), "mse")
+
+    def held_after(steps):
+        for step in steps:
+            model.weights[-1].assign(np.full(model.weights[-1].shape, step / 8))
+            saver.save_latest(model, step)
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        size = sum(each.size for each in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
+        return size, (threading.active_count(), len(psutil.Process().open_files()))
+
+    saver.save_latest(model, 1)
+    kinds = np.ndarray, type(keras.ops.zeros(1))
+    gc.collect()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        early, late = held_after([2]), held_after(range(3, 7))
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        left = [x for x in gc.get_referents(*gc.garbage) if isinstance(x, kinds)]
+    finally:
+        tracemalloc.stop()
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
+    assert late[0] - early[0] < ROWS  # less than a byte for each row
+    assert late[1] == early[1]
+    assert [x.shape for x in left if ROWS in x.shape] == []
 
 
 @pytest.mark.stack

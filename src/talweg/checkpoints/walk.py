@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -118,7 +118,7 @@ def record(model: Any, optimizers: Sequence[Any], are_hidden: bool, as_archive: 
         else:
             keras.saving.save_weights(holder, str(Path(scratch, "holder.weights.h5")))
     # The holder is in a cycle, as every layer is. It must not keep the variables' memory with it.
-    taken, recording.arrays = replace(recording), {}
+    taken, recording = recording, Recording()
     return taken
 
 

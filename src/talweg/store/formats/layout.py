@@ -5,6 +5,8 @@ a fork inherits its lock. So it only lays the file out in memory, with gaps for 
 """
 
 import io
+import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +22,13 @@ from talweg.store.progress import Job
 _PAGE = 2**12
 _SMALLEST_GAP = 2**16  # bytes
 _WITH_CHECKSUMS = ("v108", "v108")  # the oldest format whose own structures have some
+
+# With an older h5py, a process forked while a thread is within HDF5 hangs once it uses HDF5.
+_in_hdf5 = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_in_hdf5.acquire, after_in_parent=_in_hdf5.release, after_in_child=_in_hdf5.release
+    )
 
 
 class Layout:
@@ -47,7 +56,7 @@ class Layout:
 def laying_out(target: IO[bytes]) -> Iterator[Layout]:
     """The file is written to `target` when the block ends."""
     memory = _SparseFile()
-    with h5py.File(memory, "w", libver=_WITH_CHECKSUMS) as file:
+    with _in_hdf5, h5py.File(memory, "w", libver=_WITH_CHECKSUMS) as file:
         yield (layout := Layout(file))
     memory.seek(0)
     job = Job("Writing a checkpoint", sum(array.nbytes for array in layout.gaps.values()))
