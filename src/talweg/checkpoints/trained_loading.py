@@ -57,7 +57,9 @@ def load_trained(model: Any, path: str | os.PathLike[str], check_base: bool = Tr
     with closing(_opened(file)) as chain:
         contents = chain.contents
         difference = _form_difference(contents, model)
-        if difference := difference or (check_base and _base_difference(contents, model)):
+        if check_base and not difference:
+            difference = _base_difference(contents, model)
+        if difference:
             raise ValueError(f"The file {file!r} does not fit the model: {difference}.")
         with writing_from(file):
             for place in (entry["place"] for entry in contents.details["trained"]):

@@ -69,17 +69,18 @@ def warm_start(
     sources = _sources(model, contents, checked_vocabularies(model, vocabularies), report)
     if not sources:
         raise ValueError(f"Nothing in {checkpoint.candidate.path!r} fits the model:\n{report}")
+    weights = model.weights  # Keras walks the whole model for each read
     with writing_from(checkpoint.candidate.path):
         for place, (key, move) in sources.items():
             # The optimizer's copies follow, so that those of new rows start at their weights.
-            assign(model.weights[place], contents.lazily(key), move)
+            assign(weights[place], contents.lazily(key), move)
         for name, optimizer in optimizers_of(model).items():
             report.optimizers[name] = load_state(model, name, optimizer, contents, sources)
     for place, (_, move) in sources.items():
         if move and move.axis == 0:
-            is_new = np.ones(model.weights[place].shape[0], "bool")
+            is_new = np.ones(weights[place].shape[0], "bool")
             is_new[move.new_places] = False
-            forgive_rows(model.weights[place], native.tensor(is_new, "bool"))
+            forgive_rows(weights[place], native.tensor(is_new, "bool"))
     return report
 
 

@@ -35,7 +35,8 @@ def _optimizers(contents: Contents) -> dict[str, dict[str, Any]]:
     Keras files an optimizer under whichever attribute it reaches it by first. So it is known by
     its variables: a count that is no weight, and then the shapes that were described.
     """
-    weights, found = set(contents.details.get("weights", ())), {}
+    weights = set(contents.details.get("weights", ()))
+    found: dict[str, dict[str, Any]] = {}
     for key in contents.arrays:
         group, _, name = key.rpartition("/")
         if name != "0" or key in weights or contents.lazily(key).dtype.kind not in "iu":
@@ -66,8 +67,9 @@ def _plain_config(text: bytes, warn: Callable[[str], None]) -> Any:
         return entry | _EMBEDDING if is_table else entry
 
     def note(entry: dict[str, Any]) -> None:
-        if str(entry.get("module")).partition(".")[0] == "talweg":
-            name = entry["config" if entry["class_name"] == "function" else "class_name"]
+        is_function = entry.get("class_name") == "function"
+        name = str(entry.get("config" if is_function else "registered_name"))
+        if name.startswith("talweg>") or str(entry.get("module")).startswith("talweg."):
             needed.add(name.removeprefix("talweg>"))
 
     config, needed = json.loads(text, object_hook=plain), set[str]()
