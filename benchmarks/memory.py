@@ -1,9 +1,9 @@
 """The peak memory of each phase of a run, as a multiple of its state, and the time of its epochs.
 
 One table of width 32 has 20,000 rows in use. Six epochs of 90 steps go through
-`KeepCheckpoints.fit`, with deltas and validation, and the run is killed in the seventh. Each phase has
-a process of its own. A peak is what the process holds beyond its imports, less what the same phase
-takes with a tiny table.
+`KeepCheckpoints.fit`, with deltas and validation, and the run is killed in the seventh. Each phase
+has a process of its own. A peak is what the process holds beyond its imports, less what the same
+phase takes with a tiny table.
 """
 
 import argparse

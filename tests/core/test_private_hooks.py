@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 
 import talweg
 from support.arrays import BACKEND, native_sparse, variable
 from talweg._core import keras_versions
-from talweg._core.keras_hooks import patches
+from talweg._core.keras_hooks import keras_private, patches
 from talweg._core.keras_hooks.callers import running_fit
 
 pytestmark = pytest.mark.stack
@@ -89,6 +90,27 @@ def test_keras_fit_holds_the_length_of_its_data():
     x = keras.ops.ones((3, 1))
     model.fit(x, x, batch_size=1, epochs=0, steps_per_epoch=2, callbacks=[peek], verbose=0)
     assert (seen[0].batches_in_data, seen[0].steps_per_epoch, seen[0].validation_freq) == (3, 2, 1)
+
+
+def test_keras_fit_can_be_told_its_epoch_its_length_and_its_generator():
+    model, batch, seen = keras.Sequential([keras.layers.Dense(1)]), (np.ones((1, 1), "f"),) * 2, []
+    model.compile("sgd", "mse")
+
+    class Telling(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            keras_private.begin_fit_at(model, 2)
+            running_fit(model).expect_batches(3)
+            running_fit(model).read_generator_by(lambda: iter([batch] * 4))
+
+        def on_test_begin(self, logs=None):
+            seen.append(running_fit(model).is_validating)
+
+        def on_epoch_end(self, epoch, logs=None):
+            model.evaluate(*batch, callbacks=[self], verbose=0)
+
+    options = {"epochs": 3, "shuffle": False, "validation_data": batch, "verbose": 0}
+    history = model.fit((each for each in [batch]), callbacks=[Telling()], **options)
+    assert (history.epoch, int(model.optimizer.iterations), seen) == ([2], 3, [True, False])
 
 
 @pytest.mark.backend("jax")

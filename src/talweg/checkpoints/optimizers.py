@@ -68,7 +68,8 @@ def _prepare_one(place: str, optimizer: Any, model: Any, details: dict[str, Any]
             return _changed_set(model, details["trainable"], trainable)
         if None in saved["weights"]:
             return f"its {place} also trains variables outside the model, so build that one first"
-        build_for(model, optimizer, [model.weights[weight] for weight in saved["weights"]])
+        weights = model.weights  # Keras walks the whole model for each read
+        build_for(model, optimizer, [weights[weight] for weight in saved["weights"]])
     now = describe(optimizer, model)
     if saved["weights"] is not None and now["weights"] != saved["weights"]:
         # talweg's optimizers leave out the state of weights that were frozen since their build.
@@ -81,11 +82,20 @@ def _prepare_one(place: str, optimizer: Any, model: Any, details: dict[str, Any]
         state = without_catch_up(state)
         owners = [owner for owner in owners if not is_of_catch_up(owner[1])]
     if difference := shape_difference(place, saved["shapes"], state):
-        return difference
+        return _other_kind_of_rate(saved["owners"], owners) or difference
     for slot, (theirs, _), (ours, _) in zip(state, saved["owners"], owners, strict=True):
         if None not in (theirs, ours) and theirs != ours:
             return f"it has state of {model.weights[theirs].path!r} in the place of {slot.path!r}"
     return None
+
+
+def _other_kind_of_rate(saved: list[Any], now: list[Any]) -> str | None:
+    """Only a rate that is a number has a variable."""
+    theirs, ours = (sum(role == "learning_rate" for _, role in each) for each in (saved, now))
+    if theirs == ours:
+        return None
+    kinds = ("a number", "a schedule")[:: 1 if theirs > ours else -1]
+    return f"its learning rate is {kinds[0]}, and the model's is {kinds[1]}; {WEIGHTS_ALONE}"
 
 
 def _without_frozen(saved: Description, unfrozen: list[int]) -> Description:

@@ -145,5 +145,5 @@ class Script:
                 raise
             raise ValueError(
                 f"The run cannot go on from {checkpoint.candidate.path!r}: {_listed(suspects)}, "
-                f"and so the optimizer keeps other state. {_START_ANEW}"
+                f"and so the optimizer may keep other state. {_START_ANEW}\n{error}"
             ) from error
