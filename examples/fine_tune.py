@@ -1,26 +1,25 @@
 """Fine-tune an ImageNet ResNet-18 on a few of scikit-learn's digits, by the recipe and by AdamW.
 
-It needs `pip install keras-hub "keras<3.16"`, and downloads the weights of Wightman, Touvron and
-Jégou (2021), 47 MB. The 1,797 images are those of Alpaydin and Kaynak (UCI, 1998). Start it again
-after a kill, and it goes on where it was.
+docs/fine-tuning.md says what to install. It downloads the weights of Wightman, Touvron and Jégou
+(2021), 47 MB. The 1,797 images are those of Alpaydin and Kaynak (UCI, 1998). Both methods train in
+mixed precision, on two batches of 16 for an update. Start it again after a kill, and it goes on.
 """
 
 import argparse
 from pathlib import Path
 
-import talweg  # isort: skip  (before Keras, so that it can choose an installed back end)
 import keras
 import keras_hub
 import numpy as np
 from sklearn.datasets import load_digits
 
-from talweg.callbacks import KeepCheckpoints, LogOptimizer, RunLength, UseAverages
+from talweg.callbacks import KeepCheckpoints, needed_by
 from talweg.groups import layer_decay, no_decay
 from talweg.optimizers import AdamW, Monitored, MovingAverage
 from talweg.schedules import WarmupCosine
 
 PRESET = "hf://timm/resnet18.a1_in1k"
-SIDE, BATCH_SIZE, WEIGHT_DECAY = 48, 32, 0.05
+SIDE, BATCH_SIZE, ACCUMULATED, WEIGHT_DECAY = 48, 16, 2, 0.05
 TRAINING, VALIDATION, TEST = slice(320), slice(320, 640), slice(640, None)
 
 
@@ -36,7 +35,7 @@ def new_model():
     backbone = keras_hub.models.Backbone.from_preset(PRESET)
     images = keras.Input((SIDE, SIDE, 3))
     features = keras.layers.GlobalAveragePooling2D()(backbone(images))
-    return keras.Model(images, keras.layers.Dense(10, name="head")(features))
+    return keras.Model(images, keras.layers.Dense(10, dtype="float32", name="head")(features))
 
 
 def compile_with(model, optimizer):
@@ -45,8 +44,10 @@ def compile_with(model, optimizer):
 
 
 def by_plain_adamw(model, rate, training, folder, **arguments):
-    compile_with(model, keras.optimizers.AdamW(rate, WEIGHT_DECAY))
-    return model.fit(*training, **arguments)
+    adamw = keras.optimizers.AdamW(rate, WEIGHT_DECAY, gradient_accumulation_steps=ACCUMULATED)
+    compile_with(model, adamw)
+    best = keras.callbacks.EarlyStopping(patience=arguments["epochs"], restore_best_weights=True)
+    return model.fit(*training, callbacks=[best], **arguments)
 
 
 def by_the_recipe(model, rate, training, folder, **arguments):
@@ -55,25 +56,23 @@ def by_the_recipe(model, rate, training, folder, **arguments):
         WEIGHT_DECAY,
         groups=[layer_decay(model, 0.9), no_decay(model)],
         global_clipnorm=1.0,
+        gradient_accumulation_steps=ACCUMULATED,
     )
     compile_with(model, Monitored(MovingAverage(adamw, average_decay=0.9, dynamic_decay=True)))
     # The averaged weights need batch-norm statistics of their own.
-    callbacks = [RunLength(), UseAverages(refresh_data=training[0]), LogOptimizer()]
+    callbacks = needed_by(model.optimizer, refresh_data=training[0])
     keeper = KeepCheckpoints(folder, keep_best=1, best_weights_only=True)
-    history = keeper.fit(model, *training, callbacks=callbacks, **arguments)
-    if arguments["verbose"]:
-        talweg.groups.summary(model.optimizer)
-    return history
+    return keeper.fit(model, *training, callbacks=callbacks, restore_best=True, **arguments)
 
 
 def run(method, rate, seed, arguments):
-    """The last epoch's validation loss, and then the test loss and accuracy."""
+    """The best epoch's validation loss, and then its test loss and accuracy."""
     keras.utils.set_random_seed(seed)
     model, (training, validation, test) = new_model(), digits(seed)
     folder = arguments.folder / f"rate-{rate:g}-epochs-{arguments.epochs}-seed-{seed}"
     options = {"batch_size": BATCH_SIZE, "epochs": arguments.epochs, "verbose": arguments.verbose}
     history = method(model, rate, training, folder, validation_data=validation, **options)
-    return history.history["val_loss"][-1], *model.evaluate(*test, batch_size=128, verbose=0)
+    return min(history.history["val_loss"]), *model.evaluate(*test, batch_size=128, verbose=0)
 
 
 def main():
@@ -84,6 +83,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("runs/fine_tune"))
     parser.add_argument("--verbose", type=int, default=0)
     arguments = parser.parse_args()
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
     print(f"Test scores, mean and standard deviation over {arguments.seeds} seeds")
     for name, method in [("Plain AdamW", by_plain_adamw), ("The recipe", by_the_recipe)]:
         # Each gets the rate with the lowest validation loss on the first seed.

@@ -14,6 +14,7 @@ from support.models import data, small_model
 from support.processes import start_python
 from support.runs import Stop, run_in_pieces
 from talweg import TalwegWarning
+from talweg.backend.streams.sparse import irregular_samples
 from talweg.callbacks import KeepCheckpoints
 from talweg.optimizers import SGD
 
@@ -142,7 +143,7 @@ def sparse(library):
     make = {
         "scipy.sparse": lambda module: module.coo_matrix(dense),
         "tensorflow": lambda module: module.sparse.from_dense(dense),
-        "jax.experimental.sparse": lambda module: module.BCOO.fromdense(dense, nse=60),
+        "jax.experimental.sparse": lambda module: module.BCOO.fromdense(dense),
     }
     return {"x": make[library](pytest.importorskip(library)), "y": Y, "batch_size": 4}
 
@@ -315,6 +316,15 @@ def test_workers_that_are_forked_during_a_slow_callback_can_draw(tmp_path):
         finally:
             process.kill()
     assert output == "18\n", errors
+
+
+@pytest.mark.backend("jax")
+def test_the_padding_of_a_sparse_array_is_no_entry():
+    from jax.experimental.sparse import BCOO
+
+    dense = np.float32([[0, 1], [0, 0], [2, 3]])
+    batch = irregular_samples(BCOO.fromdense(dense, nse=5))[np.array([2, 1, 0])]
+    assert batch.todense().tolist() == dense[::-1].tolist()
 
 
 class OwnGenerator(InOrder):

@@ -162,14 +162,15 @@ def test_as_a_plain_callback_it_saves_before_the_validation_ends(tmp_path):
 @pytest.mark.full
 @pytest.mark.backend("torch")  # the threads of the others make a fork unsafe
 @pytest.mark.parametrize(
-    ("kind", "number"), [("PyDataset", signal.SIGTERM), ("DataLoader", signal.SIGUSR1)]
+    ("kind", "number"), [("PyDataset", signal.SIGUSR1), ("DataLoader", signal.SIGTERM)]
 )
 def test_a_signal_that_reaches_the_workers_first_still_saves(kind, number, tmp_path):
     program = """
-        import multiprocessing, os, time, talweg, keras, torch
+        import multiprocessing, os, subprocess, time, talweg, keras, torch
         from support.models import data, small_model
         kind, number = os.environ["PLAN"].split()
         x, y = data(400)
+        os.setpgrp()
 
         class Batches(keras.utils.PyDataset):
             num_batches = 100
@@ -179,11 +180,11 @@ def test_a_signal_that_reaches_the_workers_first_still_saves(kind, number, tmp_p
         def signal_all(batch, logs):
             if batch == 1:
                 for worker in multiprocessing.active_children():
-                    os.kill(worker.pid, int(number))
+                    subprocess.run(f"kill -{number} {worker.pid}", shell=True, check=True)
                     print("signalled a worker", flush=True)
                 time.sleep(0.5)
             if batch == 39:  # beyond what they had read ahead
-                os.kill(os.getpid(), int(number))
+                os.killpg(0, int(number))
 
         batches = Batches(workers=2, use_multiprocessing=True)
         if kind == "DataLoader":

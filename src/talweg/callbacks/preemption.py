@@ -3,15 +3,13 @@
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from talweg._core.interrupts import intercept
 from talweg._core.keras_hooks.callers import running_fit
-
-_spared_in_workers: set[signal.Signals] = set()
+from talweg.callbacks.workers import note_signal, spare_from
 
 
 def _notices_to_end() -> list[signal.Signals]:
@@ -26,39 +24,20 @@ class _Watch:
     ) -> None:
         self._process, self._note = os.getpid(), note
         self._undos = [intercept(number, partial(self._take, number)) for number in numbers]
-        _spared_in_workers.update(set(numbers) - {signal.SIGINT})
+        spare_from(set(numbers) - {signal.SIGINT})
 
     def _take(self, number: signal.Signals) -> None:
         if os.getpid() == self._process:
+            note_signal()
             self._note(number)
         elif number != signal.SIGINT:  # in a worker that was forked to read data
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
     def stop(self) -> None:
-        if self._undos:
-            _spared_in_workers.clear()
+        spare_from(())
         while self._undos:
             self._undos.pop()()
-
-
-def _spare_worker() -> None:
-    """A scheduler signals all of a job's processes, and the run would wait for a dead worker."""
-    if numbers := set(_spared_in_workers):
-        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        threading.Thread(target=_end_with_parent, args=(numbers, os.getppid()), daemon=True).start()
-
-
-def _end_with_parent(numbers: set[signal.Signals], parent: int) -> None:
-    """A signal from the parent, such as a pool's `terminate`, counts at once."""
-    received = signal.sigwaitinfo(numbers)
-    while received.si_pid not in (parent, os.getpid()) and os.getppid() == parent:
-        received = signal.sigtimedwait(numbers, 0.2) or received
-    os._exit(0 if received.si_pid == parent else 128 + received.si_signo)
-
-
-if hasattr(signal, "sigwaitinfo"):
-    os.register_at_fork(after_in_child=_spare_worker)
 
 
 class Preemption:

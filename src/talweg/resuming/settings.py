@@ -70,7 +70,7 @@ def _of_arguments(place: str, optimizer: Any) -> Iterator[tuple[str, Setting]]:
 
 
 def _of_value(name: str, value: Any) -> Iterator[tuple[str, Setting]]:
-    if isinstance(value, keras.Variable) and not value.shape:
+    if isinstance(value, keras.Variable) and len(value.shape) == 0:
         # By way of text, a float32's 0.1 stays 0.1.
         yield name, Setting(float(str(fetched(value)[()])), value.assign, is_state=True)
     else:
