@@ -67,9 +67,13 @@ def start_a_new_peak():
 
 
 def measure(phase, kind, rows, folder):
+    import keras
+
     import talweg
     from talweg import cli
 
+    if phase != "export":  # for its first config, Keras imports TensorFlow if it finds that
+        keras.saving.serialize_keras_object(keras.layers.Identity())
     keeper = talweg.callbacks.KeepCheckpoints(folder, keep_best=1, incremental=True)
     saver, before, starts, figures = keeper.saver, start_a_new_peak(), [], {}
 
