@@ -29,11 +29,6 @@ from talweg.resuming.script import Script
 from talweg.resuming.validation import Validation
 from talweg.wrappers.nesting import find, innermost
 
-_SETTINGS_OF_FIT = (
-    *("epochs", "batch_size", "steps_per_epoch", "shuffle", "class_weight"),
-    *("validation_split", "validation_steps", "validation_freq"),
-)
-
 
 class KeepCheckpoints(keras.callbacks.Callback):
     """Keeps the best and the latest checkpoints of a run, and saves and stops on a signal.
@@ -216,8 +211,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
             checks.reject(
                 "restore_best", restore_best, "False with `keep_best=0`, which ranks none"
             )
-        given = with_defaults(fit_arguments)
         own = {"seed": checks.integer("seed", seed), "validate_every": validate_every}
+        given = with_defaults(fit_arguments) | own
         listed = [c for c in keras.tree.flatten(fit_arguments.pop("callbacks", [])) if c]
         listed = [callback for callback in listed if callback is not self]
         self._preemption.requested, self.saver._writer.verbose = False, given["verbose"]
@@ -230,14 +225,11 @@ class KeepCheckpoints(keras.callbacks.Callback):
             self._always_validates = validation.epochs == 1
             params = {"epochs": given["epochs"], "verbose": given["verbose"]}
             run = Run(model, feed, validation, listed, self, self._save_within_epoch, **params)
-            own |= {name: given[name] for name in _SETTINGS_OF_FIT}
-            own |= {f"data.{name}": value for name, value in feed.description().items()}
-            own |= {f"validation_data.{name}": x for name, x in validation.description().items()}
-            self._script = self._script_of(model, settings.of_run(own, listed))
+            self._script = script = self._script_of(model, settings.of_run(given, run))
             opened = cleanup.enter_context(ExitStack())
             if checkpoint := opened.enter_context(self._newest(model)):
                 run.epoch, run.batches = self._take_progress(checkpoint), self._batches
-                x, epoch = go_on_from(checkpoint, run, self._script, opened.close)
+                x, epoch = go_on_from(checkpoint, run, script, opened.close)
             else:
                 self._batches, epoch = 0, given["initial_epoch"]
                 x = feed.start(epoch, 0)
@@ -251,6 +243,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
             warn_of_pending(held(innermost(model.optimizer)[0]).stage)
         if restore_best:
             self._restore_best(model, run)
+            script.record()  # the rate that this has loaded is no edit for the next call
         return history
 
     def _end_run(self, model: Any, ending: Ending) -> None:
@@ -337,7 +330,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._epoch_cut_short = self._is_validating = False
         if self._run is None:
             self._ending, self.saver._writer.verbose = None, (self.params or {}).get("verbose", 1)
-            self._script = self._script or self._script_of(self.model, {})
+            if self._script is None or self._script.model is not self.model:
+                self._script = self._script_of(self.model, {})
             self._preemption.watch(self.model)
             # Callbacks are not told of `validation_freq`, under which some epochs have no score.
             fit = running_fit(self.model)

@@ -35,19 +35,16 @@ def feed_for(model: Any, x: Any, y: Any, seed: int, arguments: dict[str, Any]) -
             "`validation_steps` takes other batches of shuffled data in each epoch. If this run is "
             "resumed, its scores will differ from an unbroken one's. Validate on a fixed part."
         )
-    if not is_dataset(x):
+    stream = stream_of(x)
+    if stream is None and not isinstance(x, keras.utils.PyDataset):
         return IndexedFeed(_array_batches(x, y, shuffle, steps, seed, arguments), steps, seed)
     if y is not None:  # Keras refuses `sample_weight` and `validation_split` likewise
         raise ValueError(f"A dataset holds its own targets, so `y` must be None. Received: {y!r}")
-    if (stream := stream_of(x)) is None:
+    if stream is None:
         return IndexedFeed(DatasetBatches(x, shuffle, seed), steps, seed)
     if stream.has_one_pass and not steps and (epochs := arguments.get("epochs", 1)) > 1:
         checks.reject("epochs", epochs, "1 for a generator, unless `steps_per_epoch` divides it")
     return StreamedFeed(stream, steps, seed)
-
-
-def is_dataset(source: Any) -> bool:
-    return isinstance(source, keras.utils.PyDataset) or stream_of(source) is not None
 
 
 def _shuffles(source: Any) -> bool:

@@ -43,7 +43,7 @@ class Script:
     """
 
     def __init__(self, model: Any, folder: str, others: Values) -> None:
-        self._model, self._folder = model, folder
+        self.model, self._folder = model, folder
         self._of_optimizers = self._now()
         optimizer = getattr(model, "optimizer", None)
         if optimizer is not None and optimizer in _LEFT and _LEFT[optimizer][0] == folder:
@@ -55,12 +55,12 @@ class Script:
         self.edits: list[Edit] = []
 
     def _now(self) -> Values:
-        return {name: each.value for name, each in settings.of_optimizers(self._model).items()}
+        return {name: each.value for name, each in settings.of_optimizers(self.model).items()}
 
     def record(self) -> dict[str, Values]:
         """For a checkpoint."""
         now, given = self._now(), self._of_optimizers
-        if (optimizer := getattr(self._model, "optimizer", None)) is not None:
+        if (optimizer := getattr(self.model, "optimizer", None)) is not None:
             _LEFT[optimizer] = self._folder, given, now
         changed = {name: value for name, value in now.items() if given.get(name, value) != value}
         return {"given": self._given, "changed": changed}
@@ -88,7 +88,7 @@ class Script:
         if not is_over:
             self._refuse_what_cannot_take_effect(checkpoint)
         self._load_as_it_was(checkpoint)
-        now = settings.of_optimizers(self._model)
+        now = settings.of_optimizers(self.model)
         for edit in self.edits:
             if edit.name in now and (change := now[edit.name].change):
                 change(edit.new)
@@ -135,11 +135,11 @@ class Script:
         of_size = [e for e in edits if all(type(x) is float and x for x in (e.old, e.new))]
         others = {edit.name for edit in edits if edit not in of_size}
         then = {edit.name: edit.old for edit in of_size} | self._changed_by_run
-        for name, setting in settings.of_optimizers(self._model).items():
+        for name, setting in settings.of_optimizers(self.model).items():
             if setting.change and not setting.is_state and name in then.keys() - others:
                 setting.change(then[name])
         try:
-            checkpoint.load(self._model)
+            checkpoint.load(self.model)
         except ValueError as error:
             if not (suspects := [edit for edit in edits if edit.name in others]):
                 raise

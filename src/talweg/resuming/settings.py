@@ -15,11 +15,16 @@ from talweg._core.variables import fetched
 from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.facade.partitioned import PartitionedOptimizer
 from talweg.engine.facade.settings import argument_name, setting_names
+from talweg.resuming.run import Run
 from talweg.wrappers.nesting import unwrapped
 
 Values = dict[str, Any]
 _DEEPEST = 4  # of schedules within schedules
 _ABOUT_SPEED_OR_OUTPUT = {"jit_compile", "verbose"}
+_OF_FIT = (
+    *("epochs", "batch_size", "steps_per_epoch", "shuffle", "seed", "class_weight"),
+    *("validation_split", "validation_steps", "validation_freq", "validate_every"),
+)
 
 
 @dataclass(frozen=True)
@@ -121,11 +126,13 @@ def of_model(model: Any) -> Values:
     return values
 
 
-def of_run(arguments: Values, listed: Sequence[Any]) -> Values:
+def of_run(arguments: Values, run: Run) -> Values:
     """Of the callbacks, only Keras's count, whose arguments are known to stay as given."""
-    values: Values = {}
-    for name, value in arguments.items():
-        values |= described(name, value)
+    given = {name: arguments[name] for name in _OF_FIT}
+    for kind, data in (("data", run.feed), ("validation_data", run.validation)):
+        given |= {f"{kind}.{name}": value for name, value in data.description().items()}
+    values = {each: x for name in given for each, x in described(name, given[name]).items()}
+    listed = run.others
     for name, callback in _numbered([x for x in listed if type(x).__module__.startswith("keras.")]):
         for attribute, value in _arguments(callback).items():
             if type(value) in (int, float) or attribute == "monitor":

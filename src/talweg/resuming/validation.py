@@ -7,7 +7,6 @@ import keras
 
 from talweg._core import checks
 from talweg.resuming import arrays
-from talweg.resuming.arguments import is_dataset
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class Validation:
 
     def description(self) -> dict[str, Any]:
         """Of arrays alone: to read a dataset might change what it gives next."""
-        leaves = keras.tree.flatten(self.data)
-        if self.data is None or any(map(is_dataset, leaves)):
+        leaves = [leaf for leaf in keras.tree.flatten(self.data) if leaf is not None]
+        if not leaves or not all(hasattr(leaf, "shape") for leaf in leaves):
             return {}
         return arrays.describe(arrays.as_arrays(self.data))
 
