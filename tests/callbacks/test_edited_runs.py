@@ -180,6 +180,7 @@ def test_as_a_plain_callback_it_takes_edits_too(tmp_path):
     assert (start(0.5, epochs=1), start(0.5, epochs=2)) == (0.25, 0.125)
     with naming(("optimizer.learning_rate", 0.5, 0.0625)):
         assert start(0.0625, epochs=3) == 0.03125
+    assert KeepCheckpoints(tmp_path, "val_loss").resume(small_model(SGD(0.0625))) == 3
 
 
 @pytest.mark.once

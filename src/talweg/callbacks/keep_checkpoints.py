@@ -288,7 +288,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
             self._check_monitor(logs, is_validated=True)
 
     def _score_in(self, logs: dict[str, Any]) -> float | None:
-        self._settle_mode(logs)
+        self._settle_ranking(logs)
         return checked_score(logs[self.monitor]) if self._ranks and self.monitor in logs else None
 
     def _check_monitor(self, logs: dict[str, Any], is_validated: bool) -> None:
@@ -317,14 +317,16 @@ class KeepCheckpoints(keras.callbacks.Callback):
                 )
             self._ending.deliver()
 
-    def _settle_mode(self, logs: Any) -> None:
-        # Only once, as on JAX each read of `model` fetches the whole state.
-        if isinstance(self.saver, AutoModeSaver) and not self.saver.is_settled:
-            try:
+    def _settle_ranking(self, logs: Any) -> None:
+        try:
+            # Only once, as on JAX each read of `model` fetches the whole state.
+            if isinstance(self.saver, AutoModeSaver) and not self.saver.is_settled:
                 self.saver.settle(self.model, logs or {})
-            except ValueError:
-                self.on_train_end()
-                raise
+            if self._script:
+                self._script.refuse_another_monitor()
+        except ValueError:
+            self.on_train_end()
+            raise
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._epoch_cut_short = self._is_validating = False
@@ -342,7 +344,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._epochs, self._batches_before_epoch = epoch, self._batches - done_before
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._settle_mode(logs)
+        self._settle_ranking(logs)
         steps, before = self.params.get("steps"), self._batches
         self._batches = self._batches_before_epoch + min(batch + 1, steps or batch + 1)
 

@@ -105,19 +105,26 @@ class Script:
     def _name_edits(self) -> None:
         if self.edit_of("data.digest"):
             Notices().warn(DATA_DIFFERS)
-        if named := [edit for edit in self.edits if edit.name not in ("epochs", "data.digest")]:
+        unnamed = ("epochs", "data.digest", "monitor")  # which have their own messages
+        if named := [edit for edit in self.edits if edit.name not in unnamed]:
             Notices().warn(
                 f"The run in {self._folder!r} goes on with the script's new settings: "
                 f"{_listed(named)}."
+            )
+
+    def refuse_another_monitor(self) -> None:
+        """Only once the run trains: a script may resume just to use the model."""
+        if (edit := self.edit_of("monitor")) and None not in (edit.old, edit.new):
+            raise ValueError(
+                f"The run in {self._folder!r} cannot go on: {edit}, and its best checkpoints are "
+                f"ranked by the old one. {_START_ANEW}"
             )
 
     def _refuse_what_cannot_take_effect(self, checkpoint: Checkpoint) -> None:
         for edit in self.edits:
             owner, _, name = edit.name.rpartition(".")
             is_of_optimizer = edit.name in self._of_optimizers and owner not in self._of_optimizers
-            if edit.name == "monitor" and None not in (edit.old, edit.new):
-                reason = "the best checkpoints are ranked by the old one"
-            elif is_of_optimizer and name == "gradient_accumulation_steps":
+            if is_of_optimizer and name == "gradient_accumulation_steps":
                 reason = "the count of updates follows from it"
             elif is_of_optimizer and name.startswith("initial_"):
                 reason = "it is used only at the start"
