@@ -115,9 +115,9 @@ def measure(phase, kind, rows, folder):
     print(json.dumps(figures))
 
 
-def run_phases(backend, kind, rows):
+def run_phases(backend, kind, rows, phases):
     with tempfile.TemporaryDirectory() as folder:
-        for phase in PHASES:
+        for phase in phases:
             command = [
                 sys.executable,
                 __file__,
@@ -131,11 +131,11 @@ def run_phases(backend, kind, rows):
             yield phase, json.loads(done.stdout.splitlines()[-1])
 
 
-def report(backend, kind, sizes):
-    small = dict(run_phases(backend, kind, SMALL))
+def report(backend, kind, sizes, phases):
+    small = dict(run_phases(backend, kind, SMALL, phases))
     for rows in sizes:
         print(f"\n{backend}, {kind}, {rows:,} rows")
-        for phase, own in run_phases(backend, kind, rows):
+        for phase, own in run_phases(backend, kind, rows, phases):
             for name in own.keys() - {"state", "starts"}:
                 if name in ("export", "first save"):
                     verdict(f"{name}, MB more", own[name] / 1e6, 300)
@@ -159,6 +159,7 @@ def main():
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--rows", nargs="+", type=int, default=[4_000_000])
+    parser.add_argument("--only-fit", action="store_true", help="which gives the epochs' times")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
@@ -167,7 +168,7 @@ def main():
     print(describe_machine())
     for backend in arguments.backends:
         for kind in arguments.kinds:
-            report(backend, kind, arguments.rows)
+            report(backend, kind, arguments.rows, PHASES[:1] if arguments.only_fit else PHASES)
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def test_what_cannot_take_effect_is_refused_by_name(before, after, cause, tmp_pa
     with pytest.raises(ValueError, match=re.escape(cause)):
         train(small_model(after()), tmp_path, epochs=2)
     with pytest.raises(ValueError, match="`monitor` was 'loss' and is now 'val_loss'"):
-        train(small_model(before()), tmp_path, 2, monitor="val_loss", validation_split=0.25)
+        train(small_model(before()), tmp_path, 2, monitor="val_loss")
     assert train(small_model(before()), tmp_path, epochs=2).epoch == [0, 1]
 
 
