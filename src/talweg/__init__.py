@@ -15,6 +15,7 @@ __all__ = [
     "find_learning_rate",
     "groups",
     "initializers",
+    "keys",
     "layers",
     "losses",
     "metrics",
@@ -47,4 +48,5 @@ if not startup.is_python_m_talweg():
     from talweg._core.notices import SlowPathWarning, TalwegWarning
     from talweg.batch_norm import refresh_batch_norm
     from talweg.engine.gradients import Rows
+    from talweg.keyed.encoding import keys
     from talweg.range_test import find_learning_rate

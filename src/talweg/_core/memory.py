@@ -1,7 +1,7 @@
 """Reading and writing large variables where they lie, so that no table is in memory twice."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -57,3 +57,20 @@ def overwrite(copy: Variable, value: Tensor) -> None:
         native.write(copy, native.copy(value))
     else:
         memory[...] = on_host(value)
+
+
+def rows_on_host(variable: Variable, rows: Array) -> Array:
+    """A copy of some rows, with their very bits."""
+    return np.array(on_host(native.read_rows(variable, native.tensor(rows, "int32"))))
+
+
+def set_rows(variable: Variable, pieces: Iterable[tuple[Array, Array]]) -> None:
+    """Each piece has some rows' ids, and their values or one value for all."""
+    if is_worth_it(variable) and memory_of(variable) is None:  # on a device, or on several
+        for rows, values in pieces:
+            whole = np.broadcast_to(values, (len(rows), *variable.shape[1:])).copy()
+            native.write_rows(variable, native.tensor(rows, "int32"), native.tensor(whole))
+        return
+    with assigning(variable) as target:
+        for rows, values in pieces:
+            target[rows] = values

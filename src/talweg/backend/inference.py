@@ -157,6 +157,10 @@ def wait_for_workers(model: Any) -> None:
     """Nothing to do: there are no other workers."""
 
 
+def may_train() -> bool:
+    return False
+
+
 def as_update(function: Function) -> Function:
     return function
 

@@ -315,6 +315,9 @@ class Backend(Protocol):
     def summed_replicas(self) -> int:
         """How many replicas' losses are summed, so that each must divide a mean by it."""
 
+    def separate_replicas(self) -> int:
+        """How many run the step side by side, each on its own batch and its own variables."""
+
     def share_rows(self, tables: Sequence[Variable]) -> None:
         """Have replicas exchange these tables' touched rows, if they would not by themselves."""
 
@@ -341,6 +344,12 @@ class Backend(Protocol):
 
     def raise_if(self, condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
         """Raise if a scalar is true; else call `defer` on the host, if even that is possible."""
+
+    def call_if(self, condition: Tensor, action: Callable[[], None]) -> None:
+        """Call `action` on the host if a scalar is true. Under XLA it does nothing."""
+
+    def may_train(self) -> bool:
+        """False if the current call is known to get no gradients."""
 
     def as_update(self, function: Function) -> Function:
         """Keep a function out of autograd, and out of compilers that rewrite Python code."""

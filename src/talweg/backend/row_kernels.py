@@ -8,7 +8,7 @@ import numpy as np
 
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.kernels.library import wants_huge_pages
-from talweg.kernels.program import Operand, Program, Recorder, Value
+from talweg.kernels.program import Operand, Program, Purpose, Recorder, Value
 
 NOT_ON_CPU = "kernels run on CPUs only"
 SHARDED = "kernels do not run on several devices"
@@ -36,7 +36,7 @@ class RowKernels(Protocol):
     def why_not(self, tables: Sequence[Variable]) -> list[str | None]:
         """For each table, why no kernel can reach its memory in the current scope."""
 
-    def why_not_compiled(self, program: Program) -> str | None:
+    def why_not_compiled(self, program: Purpose) -> str | None:
         """Load the kernel that `update` would use, or say why that fails. Either is remembered."""
 
     def translate(
@@ -61,6 +61,9 @@ class RowKernels(Protocol):
 
     def measure(self, gradients: Sequence[IdsAndValues], row_counts: list[int]) -> Tensor:
         """For each table a row of two numbers: the merged gradient's norm, and its touched rows."""
+
+    def admit(self, settings: Any, keys: Tensor, state: Sequence[Variable]) -> Tensor:
+        """The keys' rows, by `kernels.admission`. `state` is the directory and its tallies."""
 
 
 def settings_for(threads: int, are_merged: bool, row_counts: Sequence[int]) -> np.ndarray[Any, Any]:

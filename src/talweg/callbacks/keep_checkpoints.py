@@ -212,7 +212,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
                 "restore_best", restore_best, "False with `keep_best=0`, which ranks none"
             )
         own = {"seed": checks.integer("seed", seed), "validate_every": validate_every}
-        given = with_defaults(fit_arguments) | own
+        given: dict[str, Any] = with_defaults(fit_arguments) | own
         listed = [c for c in keras.tree.flatten(fit_arguments.pop("callbacks", [])) if c]
         listed = [callback for callback in listed if callback is not self]
         self._preemption.requested, self.saver._writer.verbose = False, given["verbose"]

@@ -28,12 +28,12 @@ def write_entry(module: Any, task: Task) -> None:
     descriptions, count, openmp = code.arguments
     of_tables, per_table = count - buffers.FIRST_TABLE, 2 + task.output_count
     call = Call(descriptions, of_tables // per_table, task.output_count)
-    _require(code, (of_tables > 0) & (of_tables % per_table).equals(0))
-    _require(code, _shared_buffers_fit(call, task))
+    require(code, (of_tables > 0) & (of_tables % per_table).equals(0))
+    require(code, _shared_buffers_fit(call, task))
     most_ids, widest, work = code.cell(0), code.cell(0), code.cell(0)
     with code.counting(call.table_count) as place:
         table = call.table(place)
-        _require(code, _gradient_fits(table) & task.fits(table))
+        require(code, _gradient_fits(table) & task.fits(table))
         most_ids.set(code.larger(table.ids.rows, most_ids.get()))
         widest.set(code.larger(table.values.width, widest.get()))
         width = code.larger(table.values.width, table.outputs[0].width)
@@ -52,7 +52,7 @@ def write_entry(module: Any, task: Task) -> None:
     code.finish(code.select(shared[_NEXT_TASK] > 0, Status.DONE.value, Status.NO_MEMORY.value))
 
 
-def _require(code: Writer, condition: Int) -> None:
+def require(code: Writer, condition: Int) -> None:
     with code.when(~condition):
         code.finish(Status.BAD_BUFFERS.value)
 

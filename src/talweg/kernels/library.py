@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from talweg.kernels.buffers import MESSAGES, Buffer, Status
-from talweg.kernels.program import MEASURE, MERGE, Program, Purpose
+from talweg.kernels.program import ADMIT, MEASURE, MERGE, Program, Purpose
 
 if TYPE_CHECKING:
     from talweg.kernels.compiler import LoadedCode
@@ -44,7 +44,7 @@ def failure() -> str | None:
 
 
 @cache
-def why_not_compiled(program: Program) -> str | None:
+def why_not_compiled(program: Purpose) -> str | None:
     """Why `kernel_for` fails for this program. One that has failed is not tried again."""
     return why_unavailable() or why_load_fails(partial(kernel_for, program))
 
@@ -105,14 +105,17 @@ class Kernel:
     """
 
     def __init__(self, program: Purpose) -> None:
-        from talweg.kernels import compiler, entry, huge_pages, tasks
+        from talweg.kernels import admission, compiler, entry, huge_pages, tasks
 
-        task = tasks.task_for(program)
-        self._code = compiler.load(program, partial(entry.write_entry, task=task), entry.ENTRY)
-        if task.is_in_place:
+        if program == ADMIT:
+            self._code = compiler.load(program, admission.write_admission, entry.ENTRY)
+        else:
+            write = partial(entry.write_entry, task=tasks.task_for(program))
+            self._code = compiler.load(program, write, entry.ENTRY)
+        if isinstance(program, Program):
             self._code.set(huge_pages.PARAMETER, ctypes.addressof(huge_pages.SCHEDULE))
         self.name = f"talweg_rows_{hashlib.sha256(repr(program).encode()).hexdigest()[:16]}"
-        self.address, self.is_in_place = self._code.address, task.is_in_place
+        self.address, self.is_in_place = self._code.address, program not in (MERGE, MEASURE)
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 2)
         self._run: Any = signature(self.address)
 

@@ -67,9 +67,9 @@ class Program(NamedTuple):
         return max((node.number + 1 for node in self.nodes if node.operation == kind), default=0)
 
 
-MERGE, MEASURE = "merge", "measure"
+MERGE, MEASURE, ADMIT = "merge", "measure", "admit"
 Purpose: TypeAlias = Program | str
-"""What a kernel is for: a program to update rows by, `MERGE` or `MEASURE`."""
+"""What a kernel is for: a program to update rows by, `MERGE`, `MEASURE` or `ADMIT`."""
 
 
 class Traced(NamedTuple):

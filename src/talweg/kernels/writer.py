@@ -35,6 +35,7 @@ class Int:
     __rshift__ = _operator("lshr")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
+    __xor__ = _operator("xor")
     __lt__ = _operator("icmp_signed", "<")
     __le__ = _operator("icmp_signed", "<=")
     __gt__ = _operator("icmp_signed", ">")

@@ -218,6 +218,9 @@ def summed_replicas() -> int:
     return 1
 
 
+separate_replicas = summed_replicas
+
+
 def share_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: XLA partitions the step."""
 
@@ -256,6 +259,15 @@ def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> 
         jax.lax.cond(condition, lambda: jax.debug.callback(defer), lambda: None)
     elif condition:
         raise error
+
+
+def call_if(condition: Tensor, action: Callable[[], None]) -> None:
+    if not isinstance(condition, jax.core.Tracer) and condition:
+        action()
+
+
+def may_train() -> bool:
+    return True
 
 
 def as_update(function: Function) -> Function:

@@ -18,7 +18,7 @@ from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.kernels import library
 from talweg.kernels.buffers import MERGE_OUTPUTS
 from talweg.kernels.library import kernel_for, thread_count
-from talweg.kernels.program import MEASURE, MERGE, Program, Purpose
+from talweg.kernels.program import ADMIT, MEASURE, MERGE, Purpose
 
 translate = translation.translate
 
@@ -37,7 +37,7 @@ def _why_not_any() -> str | None:
     return _why_no_target(MERGE) or _why_no_target(MEASURE)
 
 
-def why_not_compiled(program: Program) -> str | None:
+def why_not_compiled(program: Purpose) -> str | None:
     return library.why_not_compiled(program) or _why_no_target(program)
 
 
@@ -61,7 +61,7 @@ def _why_registering_fails(program: Purpose) -> str | None:
 
 def _call(program: Purpose, results: list[Any], arguments: list[Any]) -> list[Tensor]:
     start = len(arguments) - len(results)
-    is_in_place = isinstance(program, Program)
+    is_in_place = kernel_for(program).is_in_place
     aliases = {start + place: place for place in range(len(results))} if is_in_place else None
     call = jax.ffi.ffi_call(
         _target(program), results, input_output_aliases=aliases, vmap_method="sequential"
@@ -110,3 +110,12 @@ def measure(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> Tensor:
     results = [jax.ShapeDtypeStruct((2,), "float32")] * len(gradients)
     inputs = row_kernels.merge_inputs(thread_count(), row_counts)
     return jnp.stack(_call(MEASURE, results, [*inputs, *_flattened(gradients)]))
+
+
+def admit(settings: Any, keys: Tensor, state: Sequence[Variable]) -> Tensor:
+    written = [jnp.zeros(len(keys), "int32"), *(variable.value for variable in state)]
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in written]
+    rows, *new = _call(ADMIT, results, [settings, keys, *written])
+    for variable, value in zip(state, new, strict=True):
+        variable.assign(value)
+    return rows

@@ -71,7 +71,7 @@ is_only_looked_up = rows.is_only_looked_up
 table_sized_work = rows.table_sized_work
 can_fuse_now = fusion.can_fuse_now
 fuse = fusion.fuse
-summed_replicas = replicas.summed_replicas
+summed_replicas = separate_replicas = replicas.summed_replicas
 share_rows = replicas.share_rows
 is_chief = replicas.is_chief
 process_count = replicas.process_count
@@ -226,6 +226,19 @@ def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> 
             raise error
     elif can_raise():
         tf.debugging.Assert(~condition, [str(error)])
+
+
+def call_if(condition: Tensor, action: Callable[[], None]) -> None:
+    def call() -> bool:
+        action()
+        return True
+
+    if not tracing_for_xla():
+        tf.cond(condition, lambda: tf.numpy_function(call, [], tf.bool), lambda: False)
+
+
+def may_train() -> bool:
+    return True
 
 
 def as_update(function: Function) -> Function:

@@ -14,7 +14,7 @@ from talweg.backend.tensorflow.variables import resource_of, share_reads, tracin
 from talweg.kernels import library
 from talweg.kernels.buffers import buffer_of
 from talweg.kernels.library import kernel_for, thread_count
-from talweg.kernels.program import MEASURE, MERGE
+from talweg.kernels.program import ADMIT, MEASURE, MERGE
 
 translate = translation.translate
 why_not_compiled = library.why_not_compiled
@@ -60,24 +60,45 @@ def update(
     settings = row_kernels.settings_for(_threads(), are_merged, row_counts)
 
     def run(scalars: Any, *arrays: Any) -> bool:
+        kernel.run(list(map(buffer_of, (settings, scalars, job.constants, *arrays))))
+        return True
+
+    _in_place(run, [tf.stack(list(numbers)), *given], variables, tf.bool, "row_kernel")
+
+
+def admit(settings: Any, keys: Tensor, state: Sequence[Variable]) -> Tensor:
+    kernel = kernel_for(ADMIT)
+
+    def run(keys: Any, *memory: Any) -> Any:
+        rows = np.empty(len(keys), "int32")
+        kernel.run(list(map(buffer_of, (settings, keys, rows, *memory))))
+        return rows
+
+    return tf.ensure_shape(_in_place(run, [keys], state, tf.int32, "admit_keys"), keys.shape[:1])
+
+
+def _in_place(
+    run: Any, given: list[Tensor], variables: Sequence[Variable], dtype: Any, name: str
+) -> Tensor:
+    """Call `run` with arrays of the tensors, and with the variables' own memory."""
+
+    def checked(*arrays: Any) -> Any:
         if any(array.flags.owndata for array in arrays[len(given) :]):
             raise RuntimeError(
                 "This TensorFlow hands a row kernel copies of its tables. Pass `jit_compile=False`."
             )
-        kernel.run(list(map(buffer_of, (settings, scalars, job.constants, *arrays))))
-        return True
+        return run(*arrays)
 
-    scalars = tf.stack(list(numbers))
     # By then the lookups have let go of the tables, so none has to be copied.
     with tf.control_dependencies([tf.group(given)] if not tf.executing_eagerly() else []):
         memory = list(map(unshared, variables))
     if tf.executing_eagerly():  # where `numpy_function` would pass copies
-        run(scalars.numpy(), *(np.asarray(memoryview(x)) for x in (*given, *memory)))
-        return
-    done = tf.numpy_function(run, [scalars, *given, *memory], tf.bool, name="row_kernel")
-    with tf.control_dependencies([done]):
+        return run(*(np.asarray(memoryview(x)) for x in (*given, *memory)))
+    result = tf.numpy_function(checked, [*given, *memory], dtype, name=name)
+    with tf.control_dependencies([result]):
         for variable in variables:
             share_reads(variable)  # counts as a write, so that later reads wait for the kernel
+    return result
 
 
 def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:

@@ -247,6 +247,10 @@ def summed_replicas() -> int:
     return 1
 
 
+def separate_replicas() -> int:
+    return process_count(None)
+
+
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     action(gradients)
 
@@ -261,6 +265,15 @@ def can_raise() -> bool:
 def raise_if(condition: Tensor, error: Exception, defer: Callable[[], None]) -> None:
     if condition:
         raise error
+
+
+def call_if(condition: Tensor, action: Callable[[], None]) -> None:
+    if condition:
+        action()
+
+
+def may_train() -> bool:
+    return torch.is_grad_enabled() and not torch.compiler.is_exporting()
 
 
 def as_update(function: Function) -> Function:

@@ -16,7 +16,7 @@ from talweg.backend.torch.addresses import layout_of
 from talweg.kernels import library
 from talweg.kernels.buffers import DTYPE_CODES, Buffer, buffer_of
 from talweg.kernels.library import kernel_for, thread_count
-from talweg.kernels.program import MEASURE, MERGE
+from talweg.kernels.program import ADMIT, MEASURE, MERGE
 
 translate = translation.translate
 why_not_compiled = library.why_not_compiled
@@ -128,3 +128,9 @@ def measure(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> Tensor:
     buffers = [*map(buffer_of, inputs), *map(_buffer, given), *map(buffer_of, results)]
     kernel_for(MEASURE).run(buffers, openmp.team_of(threads))
     return torch.from_numpy(results)
+
+
+def admit(settings: Any, keys: Tensor, state: Sequence[Variable]) -> Tensor:
+    given = [keys.contiguous(), rows := keys.new_empty(len(keys)), *(v.value for v in state)]
+    kernel_for(ADMIT).run([buffer_of(settings), *map(_buffer, given)])
+    return rows

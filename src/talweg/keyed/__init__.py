@@ -1,0 +1,1 @@
+"""The parts of `talweg.keys` and of `layers.KeyedEmbedding`."""
