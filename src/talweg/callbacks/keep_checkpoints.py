@@ -10,8 +10,6 @@ import keras
 from talweg._core import checks
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.callers import running_fit
-from talweg._core.notices import Notices
-from talweg.backend import native
 from talweg.callbacks.direction import AutoModeSaver
 from talweg.callbacks.preemption import Ending, Preemption
 from talweg.checkpoints import ModelSaver
@@ -22,10 +20,12 @@ from talweg.engine.chain.accumulation import warn_of_pending
 from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.facade.held import held
 from talweg.resuming import settings
-from talweg.resuming.arguments import feed_for, with_defaults
-from talweg.resuming.going_on import go_on_from
+from talweg.resuming.arguments import check_model, feed_for, other_callbacks, with_defaults
+from talweg.resuming.best import end_on_best
+from talweg.resuming.phases import Phase, progress_of
 from talweg.resuming.run import Run
 from talweg.resuming.script import Script
+from talweg.resuming.starting import start
 from talweg.resuming.validation import Validation
 from talweg.wrappers.nesting import find, innermost
 
@@ -48,7 +48,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
             for `monitor`, and raises an error if it cannot.
         keep_best: How many of the best checkpoints to keep. With 0, none are ranked.
         keep_latest: How many of the latest checkpoints to keep, or 0 for none.
-        keep_every: If given, a checkpoint is also kept for good after every so many epochs.
+        keep_every: If given, a checkpoint is also kept for good after every so many epochs,
+            counted over all phases.
         save_freq: "epoch" saves after each epoch. A number also saves the latest checkpoint after
             every so many batches. With a number, or with `validate_every`, the `step` of a
             checkpoint counts batches. Otherwise it counts finished epochs.
@@ -106,6 +107,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._preemption = Preemption()
         self._saves = SavesInFit(self.saver._writer)
         self._epochs = self._batches = 0
+        self._phase = Phase()
         self._is_validating = False
         self._run: Run | None = None
         self._ending: Ending | None = None
@@ -131,12 +133,18 @@ class KeepCheckpoints(keras.callbacks.Callback):
         with self._newest(model) as checkpoint:
             self._script = script = self._script_of(model, {})
             if checkpoint is None:
+                self._count_from(Phase(), 0)
                 return 0
-            epoch = self._take_progress(checkpoint)
+            progress = progress_of(checkpoint)
+            self._count_from(Phase.of(checkpoint), progress["batches"])
             checkpoint.check_to_resume(model)
             script.compare_with(checkpoint)
             script.load(checkpoint)
-            return epoch
+            return int(progress["epochs"])
+
+    def _count_from(self, phase: Phase, batches: int) -> None:
+        self._phase, self._batches = phase, batches
+        self.saver._folder.rank_anew_after(phase.steps_before if phase.name else None)
 
     def _script_of(self, model: Any, others: dict[str, Any]) -> Script:
         monitor = self.monitor if self._ranks else None
@@ -151,16 +159,6 @@ class KeepCheckpoints(keras.callbacks.Callback):
             is_half_saved = is_weights_alone and self.best_weights_only and self._keeps_latest
             yield None if is_half_saved and not self.saver.latest() else checkpoint
 
-    def _take_progress(self, checkpoint: Checkpoint) -> int:
-        candidate, manifest = checkpoint.candidate, checkpoint.contents.manifest
-        if manifest["progress"] is None:
-            raise ValueError(
-                f"The checkpoint {candidate.path!r} was not saved by KeepCheckpoints, so its epoch "
-                "is unknown. Use `saver.resume(model)`, which returns its step."
-            )
-        self._batches = manifest["progress"]["batches"]
-        return int(manifest["progress"]["epochs"])
-
     def fit(
         self,
         model: Any,
@@ -170,6 +168,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         seed: int = 0,
         validate_every: int | None = None,
         restore_best: bool = False,
+        phase: str | None = None,
         **fit_arguments: Any,
     ) -> Any:
         """Start a run through `model.fit`, or go on with the run that is in the folder.
@@ -192,47 +191,45 @@ class KeepCheckpoints(keras.callbacks.Callback):
             validate_every: If given, the run also validates, ranks and saves after every so many
                 batches. The history and a `patience` then count validations, not epochs.
             restore_best: Whether the model ends with the best checkpoint, in place of the last.
+            phase: A name for this part of the run, such as a date. A new phase goes on from the
+                latest weights and state with its own data. Its epochs, its best checkpoints and its
+                callbacks start anew. A killed phase resumes, and a finished one is not repeated.
             **fit_arguments: The other arguments of `model.fit`. `initial_epoch` counts only if the
-                folder has no checkpoint yet.
+                run or the phase has no checkpoint yet.
 
         Returns:
-            The `History` of the whole run, including the epochs from before it was stopped.
+            The `History` of the whole run or phase, including the epochs from before it was
+            stopped. It is empty for a phase that another has followed.
         """
-        if not isinstance(model, keras.Model) or not model.compiled:
-            checks.reject("model", model, "a compiled Keras model")
+        check_model(model)
         if not self._keeps_latest:
             raise ValueError("`fit` goes on from the latest checkpoint. Received: keep_latest=0")
-        if native.process_count(model) > 1:
-            raise NotImplementedError(
-                "`KeepCheckpoints.fit` runs in one process. With several, give the callback to "
-                "`model.fit`, after `resume`."
-            )
         if checks.flag("restore_best", restore_best) and not self._ranks:
             checks.reject(
                 "restore_best", restore_best, "False with `keep_best=0`, which ranks none"
             )
-        own = {"seed": checks.integer("seed", seed), "validate_every": validate_every}
+        own: dict[str, Any] = {
+            "seed": checks.integer("seed", seed),
+            "validate_every": validate_every,
+        }
         given = with_defaults(fit_arguments) | own
-        listed = [c for c in keras.tree.flatten(fit_arguments.pop("callbacks", [])) if c]
-        listed = [callback for callback in listed if callback is not self]
+        asked, listed = Phase.named(phase), other_callbacks(fit_arguments, self)
         self._preemption.requested, self.saver._writer.verbose = False, given["verbose"]
         with ExitStack() as cleanup:
             # Before any worker is forked, so that a signal spares it.
             self._ending = ending = Ending()
             cleanup.callback(self._end_run, model, ending)
-            feed = feed_for(model, x, y, seed, fit_arguments)
+            feed = feed_for(model, x, y, asked.seed_from(own["seed"]), fit_arguments)
             validation = Validation.taken_from(fit_arguments, validate_every)
             self._always_validates = validation.epochs == 1
             params = {"epochs": given["epochs"], "verbose": given["verbose"]}
             run = Run(model, feed, validation, listed, self, self._save_within_epoch, **params)
             self._script = script = self._script_of(model, settings.of_run(given, run))
             opened = cleanup.enter_context(ExitStack())
-            if checkpoint := opened.enter_context(self._newest(model)):
-                run.epoch, run.batches = self._take_progress(checkpoint), self._batches
-                x, epoch = go_on_from(checkpoint, run, script, opened.close)
-            else:
-                self._batches, epoch = 0, given["initial_epoch"]
-                x = feed.start(epoch, 0)
+            run.phase, run.epoch = asked, given["initial_epoch"]
+            checkpoint = opened.enter_context(self._newest(model))
+            x, epoch = start(run, script, self.saver, checkpoint, opened.close)
+            self._count_from(run.phase, run.batches)
             if getattr(x, "workers", 0):  # they would keep what Keras peeks at, to serve it again
                 keras_private.build_as_fit_would(model, feed.sample())
             self._end_if_signalled()  # there is nothing new to save yet
@@ -242,7 +239,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         if not find(model.optimizer, RowAwareOptimizer):  # which warns by itself
             warn_of_pending(held(innermost(model.optimizer)[0]).stage)
         if restore_best:
-            self._restore_best(model, run)
+            end_on_best(run, self.saver, self.monitor)
             script.record()  # the rate that this has loaded is no edit for the next call
         return history
 
@@ -254,24 +251,15 @@ class KeepCheckpoints(keras.callbacks.Callback):
         finally:
             ending.stop_watching()
 
-    def _restore_best(self, model: Any, run: Run) -> None:
-        if not (best := self.saver.best()):
-            Notices().warn(
-                f"No checkpoint has a finite {self.monitor!r}, so `restore_best` leaves the model "
-                "with its last weights."
-            )
-            return
-        self.saver.restore(model, best[0])
-        run.say(f"The model ends on {best[0].path!r}, with {self.monitor}: {best[0].score:.4g}.")
-
     def _save(self, roles: list[str], score: float | None = None) -> None:
         model, run = self.model, self._run
-        progress: dict[str, Any] = {"epochs": self._epochs, "batches": self._batches}
+        progress = {"epochs": self._epochs, "batches": self._batches} | self._phase.for_manifest()
+        count = self._batches if self._period or (run and run.validation.every) else self._epochs
         if self._script:
             progress["settings"] = self._script.record()
         self._saves.save(
             model,
-            self._batches if self._period or (run and run.validation.every) else self._epochs,
+            self._phase.steps_before + count,
             roles,
             score,
             progress=progress,
@@ -331,6 +319,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._epoch_cut_short = self._is_validating = False
         if self._run is None:
+            self._phase.refuse_training_without_name(self.saver.dir)
             self._ending, self.saver._writer.verbose = None, (self.params or {}).get("verbose", 1)
             if self._script is None or self._script.model is not self.model:
                 self._script = self._script_of(self.model, {})
@@ -384,7 +373,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._epochs, logs = epoch + 1, logs or {}
         score = self._score_in(logs)
         roles = ["latest"] if score is None else ["latest", "best"]
-        if self.keep_every and self._epochs % self.keep_every == 0:
+        if self.keep_every and (self._phase.epochs_before + self._epochs) % self.keep_every == 0:
             roles.append("kept")
         self._save(roles, score)
         self._end_if_signalled()

@@ -9,6 +9,7 @@ import numpy as np
 
 from talweg._core import checks
 from talweg._core.notices import Notices
+from talweg.backend import native
 from talweg.backend.streams import stream_of
 from talweg.resuming import pipelines
 from talweg.resuming.arrays import ArrayBatches, as_arrays, count_samples, select
@@ -17,11 +18,27 @@ from talweg.resuming.indexed import DatasetBatches, IndexedFeed, Stretch
 from talweg.resuming.streamed import StreamedFeed
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, keras.Model) or not model.compiled:
+        checks.reject("model", model, "a compiled Keras model")
+    if native.process_count(model) > 1:
+        raise NotImplementedError(
+            "`KeepCheckpoints.fit` runs in one process. With several, give the callback to "
+            "`model.fit`, after `resume`."
+        )
+
+
 def with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
     """It raises for an argument that `fit` lacks, before anything is read."""
     bound = inspect.signature(keras.Model.fit).bind(None, None, None, **arguments)
     bound.apply_defaults()
     return dict(bound.arguments)
+
+
+def other_callbacks(arguments: dict[str, Any], keeper: Any) -> list[Any]:
+    """Takes them out of `arguments`."""
+    listed = keras.tree.flatten(arguments.pop("callbacks", []))
+    return [callback for callback in listed if callback and callback is not keeper]
 
 
 def feed_for(model: Any, x: Any, y: Any, seed: int, arguments: dict[str, Any]) -> Feed:

@@ -1,5 +1,6 @@
 """The state of the other callbacks of a run."""
 
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     callbacks.SwapEMAWeights: keras_private.SWAP_CALLBACK_STATE,
 }
+_FIRST_BEST: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def _attributes(callback: Any) -> list[str]:
@@ -46,6 +48,21 @@ def before_resuming(listed: Sequence[Any]) -> None:
     for callback in listed:
         if isinstance(callback, callbacks.CSVLogger):
             callback.append = True
+
+
+def forget_best(listed: Sequence[Any]) -> None:
+    """Keras's callbacks may keep it for their next `fit`, which a phase must not notice."""
+    for callback in listed:
+        if "best" in _attributes(callback):
+            callback.best = _FIRST_BEST.setdefault(callback, callback.best)
+
+
+def swap_live_weights_in(listed: Sequence[Any], states: dict[str, Any]) -> None:
+    """The state of `SwapEMAWeights` says what the loaded weights are, so a new phase needs it."""
+    for name, callback in _by_name(listed).items():
+        if isinstance(callback, callbacks.SwapEMAWeights) and name in states:
+            set_states([callback], states)
+            callback.on_test_end()
 
 
 def get_states(listed: Sequence[Any]) -> dict[str, Any]:

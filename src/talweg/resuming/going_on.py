@@ -5,9 +5,9 @@ from typing import Any
 
 from talweg._core.building import build_from_batch
 from talweg._core.notices import Notices
-from talweg.checkpoints import plain_state
 from talweg.checkpoints.loading import Checkpoint
 from talweg.resuming import callback_state, pipelines, randomness
+from talweg.resuming.phases import progress_of, run_state_of
 from talweg.resuming.run import Place, Run
 from talweg.resuming.script import Script
 
@@ -15,15 +15,12 @@ from talweg.resuming.script import Script
 def go_on_from(
     checkpoint: Checkpoint, run: Run, script: Script, close: Callable[[], Any]
 ) -> tuple[Any, int]:
-    """Returns the `x` and the `initial_epoch` for Keras's `fit`, which will load the checkpoint.
-
-    Args:
-        close: It is called once the checkpoint is loaded.
-    """
-    contents, model, feed = checkpoint.contents, run.model, run.feed
+    """As `starting.start`, for the run or the phase that has saved the checkpoint."""
+    model, feed, progress = run.model, run.feed, progress_of(checkpoint)
+    run.epoch, run.batches = progress["epochs"], progress["batches"]
     path, epoch, epochs = checkpoint.candidate.path, run.epoch, run.params["epochs"]
     script.compare_with(checkpoint)
-    if (state := plain_state.unpacked(contents.details.get("run"), contents.arrays)) is None:
+    if (state := run_state_of(checkpoint)) is None:
         Notices().warn(
             f"{path!r} was not saved by `KeepCheckpoints.fit`, so the run goes on from the first "
             f"batch after epoch {epoch}, and its callbacks start afresh."
@@ -36,7 +33,9 @@ def go_on_from(
     if is_over:
         how = "has stopped early" if epoch < epochs else "has already finished"
         run.place = Place(logs=run.place.logs)
-        run.say(f"The run {how}, after epoch {epoch}. Loading {path!r}; nothing is trained.")
+        run.say(
+            f"The {run.phase} {how}, after epoch {epoch}. Loading {path!r}; nothing is trained."
+        )
     else:
         where = f"after batch {run.place.batch} of" if run.place.batch else "at the start of"
         run.say(f"Resuming from {path!r}, {where} epoch {epoch + 1}.")
@@ -51,11 +50,7 @@ def go_on_from(
             _check_same_epoch(path, state, run, script)
         feed.first_batches = {} if script.has_other_batches else state["first_batches"]
     x = feed.start(*first)
-    is_short_of_metrics = len(model.metrics_variables) < len(contents.details.get("metrics", ()))
-    if not model.built or (run.place.batch and is_short_of_metrics):
-        build_from_batch(model, pipelines.preprocessed(model, feed.sample()))
-    checkpoint.check_to_resume(model)
-    callback_state.before_resuming(run.others)
+    prepare_to_load(checkpoint, run)
 
     def restore() -> None:
         script.load(checkpoint, is_over)
@@ -68,6 +63,15 @@ def go_on_from(
 
     run.restore = restore
     return x, epochs if is_over else epoch
+
+
+def prepare_to_load(checkpoint: Checkpoint, run: Run) -> None:
+    """Once the feed has started."""
+    model, metrics = run.model, checkpoint.contents.details.get("metrics", ())
+    if not model.built or (run.place.batch and len(model.metrics_variables) < len(metrics)):
+        build_from_batch(model, pipelines.preprocessed(model, run.feed.sample()))
+    checkpoint.check_to_resume(model)
+    callback_state.before_resuming(run.others)
 
 
 def _check_same_epoch(path: str, state: dict[str, Any], run: Run, script: Script) -> None:

@@ -51,6 +51,13 @@ def set_state(state: dict[str, Any]) -> None:
             generator.set_state(held)
 
 
+def branch_off(name: object) -> None:
+    """What Python and NumPy draw next follows from their state and from the name."""
+    with one_at_a_time:
+        random.seed(seed_for(name, random.getrandbits(64)))
+        np.random.seed(seed_for(name, np.random.bytes(8)))
+
+
 def torch_seed() -> int:
     generator = _torch_generator()
     return int(generator.initial_seed()) if generator else 0

@@ -16,6 +16,8 @@ from talweg.checkpoints.capturing import recurrent_states
 from talweg.checkpoints.manifest import seed_variables
 from talweg.resuming import callback_state, randomness, reports
 from talweg.resuming.feed import Feed
+from talweg.resuming.phases import Phase
+from talweg.resuming.spent_rates import SpentRates
 from talweg.resuming.validation import Validation
 
 
@@ -46,7 +48,8 @@ class Run(keras.callbacks.CallbackList):
         save: Saves within an epoch, by the scores if it gets some. After a signal it never returns.
 
     Attributes:
-        batches: Those done in all epochs, which the keeper counts.
+        batches: Those done in all epochs of the phase, which the keeper counts.
+        is_passed_over: Whether a phase before the folder's newest was asked for.
         restore: Loads the checkpoint, if there is one.
     """
 
@@ -69,6 +72,7 @@ class Run(keras.callbacks.CallbackList):
         self._trained = model  # on JAX, each read of `self.model` fetches the whole state
         self.epoch = self.batches = self._skipped = 0
         self.place, self.torch_seed = Place(), randomness.torch_seed()
+        self.phase, self.is_passed_over, self._spent_rates = Phase(), False, SpentRates()
         self.restore: Callable[[], None] = lambda: None
         self.is_validation_due = self._is_leaving_epoch = self._is_after_report = False
         self._scores: dict[str, Any] | None = None
@@ -80,6 +84,7 @@ class Run(keras.callbacks.CallbackList):
         place, has_stopped = self.place, bool(self._trained.stop_training)
         return vars(place) | {
             "has_stopped": has_stopped,
+            "earlier_phases": self.phase.earlier,
             "steps": self.feed.steps,
             "first_batches": self.feed.first_batches,
             "randomness": randomness.get_state(),
@@ -141,6 +146,7 @@ class Run(keras.callbacks.CallbackList):
         self._seed_torch("batch")
         with randomness.one_at_a_time:
             super().on_train_batch_begin(self._skipped + batch, logs)
+        self._spent_rates.before_batch(self._trained, self.phase, self.batches)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         done = self.place.batch = self._skipped + batch + 1
@@ -215,6 +221,7 @@ class Run(keras.callbacks.CallbackList):
             self._keeper.on_epoch_end(epoch, logs)
         else:
             super().on_epoch_end(epoch, logs)
+        self._spent_rates.after_epoch(self._trained, self.phase, epoch + 1, self.batches)
 
     def on_train_end(self, logs: Any = None) -> None:
         super().on_train_end(logs or self.place.logs)

@@ -36,7 +36,8 @@ def _listed(edits: Iterable[Edit]) -> str:
 class Script:
     """
     Args:
-        others: The settings that are not the model's, such as the arguments of `fit`.
+        others: The settings that are not the model's, such as the arguments of `fit`. Each phase
+            has its own.
 
     Attributes:
         edits: Those since the checkpoint that it was compared with.
@@ -51,6 +52,7 @@ class Script:
             unchanged = (name for name, x in self._of_optimizers.items() if left.get(name, ()) == x)
             self._of_optimizers |= {name: given[name] for name in unchanged if name in given}
         self._given = self._of_optimizers | settings.of_model(model) | others
+        self._of_one_phase = set(others)
         self._changed_by_run: Values = {}
         self.edits: list[Edit] = []
 
@@ -65,10 +67,12 @@ class Script:
         changed = {name: value for name, value in now.items() if given.get(name, value) != value}
         return {"given": self._given, "changed": changed}
 
-    def compare_with(self, checkpoint: Checkpoint) -> None:
+    def compare_with(self, checkpoint: Checkpoint, is_of_another_phase: bool = False) -> None:
         """Find the edits. A checkpoint of release 0.2 or before has no record, and so has none."""
         record = checkpoint.contents.manifest["progress"].get("settings", {})
         stored, self._changed_by_run = record.get("given", {}), record.get("changed", {})
+        if is_of_another_phase:
+            stored = {name: x for name, x in stored.items() if name not in self._of_one_phase}
         pairs = (Edit(name, stored[name], x) for name, x in self._given.items() if name in stored)
         edits = [edit for edit in pairs if edit.old != edit.new]
         # A digest says nothing new beside an edit that explains it.
@@ -87,20 +91,23 @@ class Script:
         """Load the checkpoint that it was compared with, and let the edits take effect."""
         if not is_over:
             self._refuse_what_cannot_take_effect(checkpoint)
-        self._load_as_it_was(checkpoint)
-        now = settings.of_optimizers(self.model)
-        for edit in self.edits:
-            if edit.name in now and (change := now[edit.name].change):
-                change(edit.new)
-        self.record()
+        self.load_quietly(checkpoint)
         if not is_over:
             self._name_edits()
         elif self.edits:
             Notices().warn(
                 f"The run in {self._folder!r} has finished, so nothing is trained with what the "
                 f"script now gives differently: {_listed(self.edits)}. Use another folder for a "
-                "new run."
+                "new run, or a new `phase` to train on."
             )
+
+    def load_quietly(self, checkpoint: Checkpoint) -> None:
+        self._load_as_it_was(checkpoint)
+        now = settings.of_optimizers(self.model)
+        for edit in self.edits:
+            if edit.name in now and (change := now[edit.name].change):
+                change(edit.new)
+        self.record()
 
     def _name_edits(self) -> None:
         if self.edit_of("data.digest"):

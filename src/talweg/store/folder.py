@@ -1,10 +1,11 @@
 """Changing a checkpoint folder such that a kill at any instant leaves it whole."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 
 from talweg.store import files
 from talweg.store.files import CheckpointError
@@ -33,6 +34,8 @@ def stored_mode(location: str | os.PathLike[str]) -> str | None:
 class Folder:
     """Every operation takes a turn and reads the index afresh, as others may write too."""
 
+    _outdated: Mapping[str, int] = MappingProxyType({})
+
     def __init__(
         self, location: str | os.PathLike[str], policy: Policy, report: Callable[[str], None]
     ) -> None:
@@ -50,6 +53,18 @@ class Folder:
         self.policy, self._mode = replace(self.policy, mode=mode), mode
         with self.reading():
             pass
+
+    def rank_anew_after(self, step: int | None, name: str = "model") -> None:
+        """The best up to this step are no rivals: they leave with the next save that is ranked."""
+        self._outdated = {} if step is None else {name: step}
+
+    def _is_outdated(self, name: str, step: int) -> bool:
+        return step <= self._outdated.get(name, -1)
+
+    def _has_only_outdated_ranks(self, index: Index) -> bool:
+        """Then another mode mixes nothing up."""
+        best = [(name, index.files[f]) for name in index.names for f in index.listed(name, "best")]
+        return bool(self._outdated) and all(self._is_outdated(n, each.step) for n, each in best)
 
     @contextmanager
     def _explaining(self, verb: str) -> Iterator[None]:
@@ -95,7 +110,7 @@ class Folder:
             index = Index.loads(text, self.place.locate(INDEX_NAME))
         except DamagedIndexError:
             return self._recovered("damaged"), True
-        if index.files and index.mode != self._mode:
+        if index.files and index.mode != self._mode and not self._has_only_outdated_ranks(index):
             raise ValueError(
                 f"{self.place.root!r} ranks its checkpoints by mode={index.mode!r}. "
                 f"Received: mode={self._mode!r} ('custom' stands for a `compare_fn`)"
@@ -156,18 +171,19 @@ class Folder:
             )
         return {role: View(self.place, index).candidates(name, role) for role in ROLES}
 
-    def _rivals(self, index: Index, lists: Lists, step: int, roles: Collection[str]) -> Lists:
+    def _rivals(self, index: Index, name: str, step: int, roles: Collection[str]) -> Lists:
         """A step is done again if its checkpoint is damaged, which must not keep its rank then."""
+        lists, view = self._lists(index, name), View(self.place, index)
         if "best" not in roles:
             return lists
-        view = View(self.place, index)
-        return lists | {"best": [c for c in lists["best"] if c.step != step or not view.damage(c)]}
+        current = (c for c in lists["best"] if not self._is_outdated(name, c.step))
+        return lists | {"best": [c for c in current if c.step != step or not view.damage(c)]}
 
     def roles_that_keep(
         self, name: str, step: int, score: float | None, roles: Collection[str]
     ) -> list[str]:
         with self.reading() as view:
-            before = self._rivals(view.index, self._lists(view.index, name), step, roles)
+            before = self._rivals(view.index, name, step, roles)
         new = Candidate(self.place.locate(f"{name}-{step:08d}"), step, score)
         after = self.policy.after(before, new, roles)
         return [role for role in roles if any(candidate is new for candidate in after[role])]
@@ -196,7 +212,7 @@ class Folder:
             if same_as and os.path.basename(same_as) in before.files:
                 file = os.path.basename(same_as)
             new = Candidate(self.place.locate(file), step, score)
-            lists = self.policy.after(self._rivals(before, old_lists, step, roles), new, roles)
+            lists = self.policy.after(self._rivals(before, name, step, roles), new, roles)
             if lists == old_lists:
                 return new if _holds(lists, new) else None
             if self.place.has_lock:
