@@ -41,7 +41,8 @@ class AdvanceEpoch(keras.callbacks.Callback):
         return clocks
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._clocks()
+        for clock in self._clocks():
+            clock._was_driven = True  # a `fit` with no epoch left must not ask for this callback
         self._is_first_epoch = True
 
     def get_state(self) -> None:
