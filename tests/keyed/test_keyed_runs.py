@@ -135,7 +135,8 @@ def test_the_callback_names_what_it_cannot_find():
 SERVE = {
     "tf_saved_model": """
         import sys, numpy as np, tensorflow as tf
-        np.save("served.npy", tf.saved_model.load("export").serve(np.load("keys.npy")))
+        loaded = tf.saved_model.load("export")
+        np.save("served.npy", loaded.serve(np.load("keys.npy")))
         assert "talweg" not in sys.modules
     """,
     "torch": """

@@ -31,7 +31,7 @@ _COPY_OF_WEIGHTS = re.compile(r"average|slow|stash|snapshot_\d+")
 
 
 def row_state(optimizer: Any, table: Variable) -> list[tuple[Variable, str]]:
-    """The optimizer's variables that have an entry for each of the table's rows, and their roles."""
+    """The optimizer's variables with an entry for each of the table's rows, and their roles."""
     weights, length = keras_private.built_variables(optimizer), table.shape[0]
     if not any(weight is table for weight in weights):
         return []

@@ -120,7 +120,7 @@ class Directory(Watcher):
     def _warn_of_room(self) -> None:
         self._notices.warn(
             f"{self._name!r} has no room for some new keys, which share its fall-back row. Raise "
-            f"its capacity of {self.capacity:,}, or have `talweg.callbacks.EvictRows` keep more free."
+            f"its capacity of {self.capacity:,}, or have the callback `EvictRows` keep more free."
         )
 
     def after_assign(self, variable: Variable, is_handed_back: bool) -> None:

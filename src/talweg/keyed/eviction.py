@@ -23,9 +23,7 @@ class Eviction:
     @classmethod
     def checked(cls, idle_steps: Any, min_count: Any, keep_free: Any, order: Any) -> Self:
         if idle_steps is None and min_count is None and keep_free is None:
-            raise ValueError(
-                "Say which keys to evict: by `idle_steps`, `min_count` or `keep_free`."
-            )
+            raise ValueError("Say which keys to evict by `idle_steps`, `min_count` or `keep_free`.")
         if checks.choice("order", order, ["idle", "count"]) != "idle" and keep_free is None:
             checks.reject("order", order, "left out without `keep_free`, whose order it is")
         return cls(

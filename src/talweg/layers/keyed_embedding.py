@@ -143,8 +143,8 @@ class KeyedEmbedding(keras.layers.Layer):
         if (count := native.separate_replicas()) > 1:
             raise NotImplementedError(
                 f"{self.name!r} cannot train on {count} replicas that each see their own batch, as "
-                "they would give one row to different keys. Train it in one process, or under JAX's "
-                "`DataParallel`; or freeze it."
+                "they would give one row to different keys. Train it in one process, or under "
+                "JAX's `DataParallel`; or freeze it."
             )
         blanks.keep_state_true(getattr(model, "optimizer", None), self.embeddings, self._directory)
         return self._directory.admit(keys, self.admit_after, self._padding)
@@ -160,8 +160,8 @@ class KeyedEmbedding(keras.layers.Layer):
             )
         if not self.plain_ids and shape[-1:] != (2,):
             raise ValueError(
-                f"{self.name!r} takes `talweg.keys(ids)`, whose last axis is 2. For int32 ids as they "
-                f"are, create it with `plain_ids=True`. Received: shape={shape}"
+                f"{self.name!r} takes `talweg.keys(ids)`, whose last axis is 2. For int32 ids as "
+                f"they are, create it with `plain_ids=True`. Received: shape={shape}"
             )
 
     def _flat_keys(self, inputs: Tensor) -> tuple[Tensor, Any]:
