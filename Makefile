@@ -89,6 +89,7 @@ bench: .venv/.dev
 	$(BIN)/python -m pip install -q --no-deps -r requirements/fbgemm.txt
 	test $(DEVICE) != cpu || $(BIN)/python benchmarks/floor.py
 	test $(DEVICE) != cpu || $(BIN)/python benchmarks/huge_pages.py
+	test $(DEVICE) != cpu || $(BIN)/python benchmarks/keyed.py
 	for run in tables.py "tables.py --variants" dense.py checkpoints.py deltas.py missing.py \
 		monitoring.py growth.py; do \
 		$(BIN)/python benchmarks/$$run --device $(DEVICE) || exit; done

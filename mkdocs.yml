@@ -9,6 +9,7 @@ nav:
   - Get started: index.md
   - Guides:
       - recommender.md
+      - every-day.md
       - fine-tuning.md
       - preemption.md
       - missing.md

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 
 import talweg
 from support.arrays import to_numpy
@@ -38,3 +39,19 @@ def rows_of(layer, ids):
 def vectors_by_key(layer):
     keys, vectors = layer.keys_and_vectors()
     return dict(zip(keys.tolist(), vectors.tolist(), strict=True))
+
+
+def after_a_run():
+    """The weights after a few steps with evictions, in the current scope of distribution."""
+    model = keyed_model(talweg.optimizers.MovingAverage(talweg.optimizers.LazyAdam(0.1)))
+    evict = talweg.callbacks.EvictRows(2, keep_free=0.75)
+    model.fit(*drifting(48), 8, shuffle=False, callbacks=[evict], verbose=0)
+    assert model.get_layer("items").usage().evicted > 0
+    return [*model.get_weights(), to_numpy(model.optimizer.averages()[0])]
+
+
+def check_that_replicas_are_refused():
+    model = keyed_model(talweg.optimizers.LazyAdam())
+    with pytest.raises(NotImplementedError, match="cannot train on 2 replicas"):
+        model.fit(*drifting(8), verbose=0)
+    assert model.get_layer("items").usage().steps == 0

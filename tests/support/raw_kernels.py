@@ -17,7 +17,7 @@ if __name__ == "__main__":  # `import talweg` would bring in Keras, which takes 
 
 from talweg.kernels.buffers import buffer_of
 from talweg.kernels.library import kernel_for
-from talweg.kernels.program import MEASURE, MERGE, Recorder
+from talweg.kernels.program import ADMIT, MEASURE, MERGE, Recorder
 
 HAS_KERNELS = find_spec("llvmlite") is not None
 RATE = 0.25
@@ -125,6 +125,20 @@ def check_all_widths():
         check(width, [width, 258 - width], [0, 1, 13, 700][width % 4], threads=1 + width % 5)
 
 
+def check_admission(seed):
+    """Crowded tables of any capacity, and batches of any size."""
+    random = np.random.default_rng(seed)
+    capacity = int(random.integers(1, 70))
+    places, tallies = np.zeros((capacity + -capacity % 16, 4), "int32"), np.zeros((3, 2), "int32")
+    settings = np.array([capacity, 1 + seed % 3, 0, 0, 0], "int32")
+    for size in (0, 1, 7, 100, 9):
+        keys, rows = random.integers(-5, 5, (size, 2), "int32"), np.empty(size, "int32")
+        kernel_for(ADMIT).run(list(map(buffer_of, (settings, keys, rows, places, tallies))))
+        assert np.array_equal(places[rows[rows != capacity], :2], keys[rows != capacity])
+
+
 if __name__ == "__main__":
     check_all_widths()
+    for seed in range(100):
+        check_admission(seed)
     print("All widths give NumPy's numbers.")

@@ -11,7 +11,8 @@ import keras  # noqa: E402 (devices are set up first)
 from keras import distribution  # noqa: E402
 
 import talweg  # noqa: E402
-from support import replicas  # noqa: E402
+from support import keyed, replicas  # noqa: E402
+from support.arrays import assert_close  # noqa: E402
 
 
 def exchanged_sizes(model):
@@ -44,6 +45,7 @@ def check_a_setting_that_changes_within_fit():
 mesh = distribution.DeviceMesh((1, 2), ["batch", "model"])
 by_row = distribution.LayoutMap(mesh)
 by_row[".*embeddings"] = ("model", None)
+keyed_alone = keyed.after_a_run()
 for rank, kind in enumerate(
     [
         distribution.DataParallel(),
@@ -52,6 +54,7 @@ for rank, kind in enumerate(
 ):
     distribution.set_distribution(kind)
     assert check_a_setting_that_changes_within_fit() == 4 // (1 + rank)
+    assert_close(keyed.after_a_run(), keyed_alone)
     for name in ("lazy", "nested", "partition"):
         model = replicas.new_model(name)
         model.fit(*replicas.spread_data(), replicas.BATCH, shuffle=False, verbose=0)

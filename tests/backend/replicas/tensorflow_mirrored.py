@@ -6,7 +6,7 @@ import tensorflow as tf
 halves = [tf.config.LogicalDeviceConfiguration()] * 2
 tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
 
-from support import replicas  # noqa: E402 (devices are set up first)
+from support import keyed, replicas  # noqa: E402 (devices are set up first)
 
 strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 reduce, exchanged = strategy.reduce, []
@@ -26,3 +26,4 @@ assert 0 < max(x.shape.num_elements() for x in tf.nest.flatten(exchanged)) < 100
 with strategy.scope():
     assert abs(replicas.mean_by_one_step([1, 3, 8, np.nan], 4) - 5) < 1e-5
     replicas.check_logged_norms()
+    keyed.check_that_replicas_are_refused()

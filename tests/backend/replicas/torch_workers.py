@@ -7,7 +7,7 @@ import numpy as np
 import torch.distributed as distributed
 
 import talweg
-from support import replicas
+from support import keyed, replicas
 from support.arrays import assert_identical
 
 rank = int(os.environ["RANK"])
@@ -34,4 +34,5 @@ for name in replicas.OPTIMIZERS:
     assert_identical(replicas.outcome(resumed), replicas.outcome(model))
 
 assert abs(replicas.mean_by_one_step([[1, 3], [8, np.nan]][rank], 2) - 5) < 1e-5
+keyed.check_that_replicas_are_refused()
 distributed.destroy_process_group()
