@@ -163,6 +163,6 @@ def test_an_export_serves_without_talweg(tmp_path):
         run_python(SERVE["torch"], tmp_path)
     else:
         model.export(str(tmp_path / "export"), verbose=False)
-        run_python(SERVE["tf_saved_model"], tmp_path, absent={"jax", "torch"})
+        run_python(SERVE["tf_saved_model"], tmp_path, absent={"jax", "torch"}, XLA_FLAGS="")
     assert_close(np.load(tmp_path / "served.npy"), model.predict(keys, verbose=0))
     assert (rows_of(model.get_layer("items"), [0, 1]) == -1).all()

@@ -95,14 +95,14 @@ def write_admission(module: Any) -> None:
     code = Writer(module, ENTRY, 3)
     require(code, code.arguments[1].equals(_BUFFERS))
     call = Call(code.arguments[0], code.integer(0), 0)
-    given = settings_buffer, keys, rows, held, tallies_buffer = [
-        call.buffer(place) for place in range(_BUFFERS)
-    ]
-    lengths = len(places.SETTINGS), keys.rows, keys.rows, held.rows, len(places.TALLIES)
-    for buffer, length, width in zip(given, lengths, (1, 2, 1, len(FIELDS), 2), strict=True):
-        require(code, is_matrix(buffer, "int32", length, width))
+    settings_buffer, keys, rows, held, tallies_buffer = map(call.buffer, range(_BUFFERS))
+    require(code, is_matrix(settings_buffer, "int32", len(places.SETTINGS), 1))
+    require(code, is_matrix(keys, "int32", keys.rows, 2) & is_matrix(rows, "int32", keys.rows, 1))
+    require(code, is_matrix(held, "int32", held.rows, len(FIELDS)))
+    require(code, is_matrix(tallies_buffer, "int32", len(places.TALLIES), 2))
     require(code, (held.rows > 0) & (held.rows % BUCKET).equals(0))
     settings, tallies = (Integers(x.address, INT32) for x in (settings_buffer, tallies_buffer))
+    require(code, settings[places.CAPACITY] > held.rows - BUCKET)
     now = tallies[places.STEPS * 2] + 1
     directory = _Directory(code, held.address, held.rows // BUCKET, settings, now)
     batch = _Batch(directory, keys.address, keys.rows, Integers(rows.address, INT32))
