@@ -12,7 +12,18 @@ from talweg._core.building import build_optimizer
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable, native
-from talweg.checkpoints import lora, manifest, optimizers, plain_state, spans, trained, walk
+from talweg.checkpoints import (
+    lora,
+    manifest,
+    optimizers,
+    plain_state,
+    restarts,
+    spans,
+    trained,
+    walk,
+)
+from talweg.checkpoints.feeds import Feeds
+from talweg.checkpoints.lookups import Lookup, lookup_layers
 from talweg.checkpoints.walk import Recording, borrowed
 from talweg.store.formats.contents import DETAILS, OWN, Contents, json_array, merged_weight
 
@@ -43,8 +54,8 @@ def capture(
     model: Any, with_optimizer: bool, as_archive: bool, progress: Any = None, run: Any = None
 ) -> Contents:
     """The arrays borrow the variables' memory, so they hold only until training goes on."""
-    held = optimizers_of(model)
-    recording = walk.record(model, list(held.values()), not with_optimizer, as_archive)
+    held, lookups = optimizers_of(model), lookup_layers(model)
+    recording = walk.record(model, list(held.values()), not with_optimizer, as_archive, lookups)
     arrays, weights = recording.arrays, model.weights
     # Among several workers, reading a metric is a collective, and only the first one saves.
     metrics = model.metrics_variables if native.process_count(model) == 1 else []
@@ -66,11 +77,29 @@ def capture(
     }
     if states:
         details["states"] = [keys[id(state)] for state in states]
+    if recording.aliases:
+        details["aliases"] = recording.aliases
+    if lookups:
+        details |= _of_lookups(model, lookups, recording, keys)
     if with_optimizer and (learnt := spans.describe(model)):
         details["spans"] = learnt
+    if with_optimizer and (starts := restarts.describe(model)):
+        details["restarts"] = starts
     arrays[DETAILS] = json_array(details)
     described = manifest.describe(model, with_optimizer, progress)
     return Contents(arrays, recording.layer_names, described)
+
+
+def _of_lookups(
+    model: Any, layers: list[Any], recording: Recording, keys: dict[int, str]
+) -> dict[str, Any]:
+    """Adds their tokens to the recording's arrays."""
+    lookups = [Lookup.of(layer, recording.groups.get(id(layer), "")) for layer in layers]
+    feeds = Feeds(model, layers)
+    return {
+        "lookups": [each.record(number, recording.arrays) for number, each in enumerate(lookups)],
+        "feeds": {keys[id(w)]: found for w in model.weights if (found := feeds.direct(w))},
+    }
 
 
 def recurrent_states(model: Any) -> list[Variable]:

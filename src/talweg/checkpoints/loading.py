@@ -13,13 +13,16 @@ from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.held_optimizers import optimizer_of, optimizers_of
 from talweg._core.keras_hooks.watching import own_writes, report_load
 from talweg._core.notices import Notices
-from talweg.checkpoints import lora, manifest, optimizers, spans, walk
+from talweg.checkpoints import lora, manifest, optimizers, restarts, spans, walk
 from talweg.checkpoints.capturing import ready, recurrent_states
 from talweg.checkpoints.moving import assign
+from talweg.checkpoints.pairing import Pairing
 from talweg.engine.facade.settings import RATE_IS_LOADED
 from talweg.store.files import CheckpointError
 from talweg.store.formats.contents import Contents
 from talweg.store.ranking import Candidate
+
+_CURE_OF_OTHER_IDS = "Or use `warm_start`, which moves rows to where their tokens are now"
 
 
 @contextmanager
@@ -55,10 +58,13 @@ class Checkpoint:
             path = self.candidate.path
             raise ValueError(f"The checkpoint {path!r} does not fit the model: {difference}.")
 
-    def check_weights(self, model: Any) -> None:
+    def check_weights(self, model: Any) -> Pairing:
         ready(model, with_optimizer=False)
+        lookups = Pairing(model, self.contents, by_place=True)
+        self._refuse(lookups.difference(_CURE_OF_OTHER_IDS))
         shapes = self.contents.manifest["weights"]
         self._refuse(manifest.shape_difference("model", shapes, model.weights))
+        return lookups
 
     def check_to_resume(self, model: Any) -> None:
         self.check_weights(model)
@@ -70,13 +76,14 @@ class Checkpoint:
 
     def load(self, model: Any, with_optimizer: bool = True) -> None:
         """Load weights and seeds, and the optimizers if both have some. All is checked first."""
-        self.check_weights(model)
+        lookups = self.check_weights(model)
         self._refuse(manifest.seed_difference(self.contents.manifest, model))
         held = list(optimizers_of(model).values())
         is_uncompiled = optimizer_of(model) is None and self.contents.manifest["optimizer"]
         with_optimizer = with_optimizer and self.has_optimizer and bool(held) and not is_uncompiled
         if with_optimizer:
             self._prepare_optimizers(model)
+        lookups.complete(self.candidate.path)
         with writing_from(self.candidate.path):
             self._write(model, held, with_optimizer)
 
@@ -94,6 +101,7 @@ class Checkpoint:
                 )
         if with_optimizer:
             report_load(model.weights)
+            restarts.restore(model, self.contents.details.get("restarts", {}))
             spans.restore(model, self.contents.details.get("spans", []))
         seeds = zip(manifest.seed_variables(model), self.contents.manifest["seeds"], strict=True)
         for variable, seed in seeds:
@@ -127,6 +135,7 @@ class Checkpoint:
 
     def load_for_averaging(self, model: Any) -> None:
         """A mean of products is not the product of means, so LoRA's factors stay multiplied in."""
+        self.check_weights(model).complete(self.candidate.path)
         self._load_merged(model, list(optimizers_of(model).values()), are_hidden=True)
 
     def _load_merged(self, model: Any, held: list[Any], are_hidden: bool) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -247,7 +247,7 @@ class ModelSaver:
             The step of the checkpoint, or 0 if there is no checkpoint.
 
         Raises:
-            ValueError: If the checkpoint does not fit the model.
+            ValueError: If the checkpoint does not fit the model, or its tokens had other ids.
             CheckpointError: If every checkpoint is damaged.
         """
         resumed = self.load_newest(model, name)
@@ -284,7 +284,7 @@ class ModelSaver:
             The step of the checkpoint.
 
         Raises:
-            ValueError: If the checkpoint does not fit the model.
+            ValueError: If the checkpoint does not fit the model, or its tokens had other ids.
             CheckpointError: If the checkpoint is damaged.
         """
         with self._reader.opened(candidate) as checkpoint:
@@ -325,30 +325,39 @@ class ModelSaver:
         self,
         model: Any,
         candidate: Candidate,
-        vocabularies: Mapping[str, tuple[Sequence[Any], Sequence[Any]]] | None = None,
+        vocabularies: Mapping[str, Any] | None = None,
+        restart_schedule: bool = False,
     ) -> WarmStart:
         """Load what fits, layer by layer, into a model that differs from the saved one.
 
         Layers are matched by the names that you gave them, and the others by their places. A table
-        that has grown keeps its old rows, with their optimizer state and averages. Everything else
-        that is new keeps its initial values. The optimizer keeps the rate that it was compiled
-        with.
+        that has grown keeps its old rows, with their optimizer state and averages. If a lookup
+        layer of the model gives its tokens other ids now, the rows that it feeds follow them.
+        Everything else that is new keeps its initial values. The optimizer takes over the saved
+        counts, and keeps the rate that it was compiled with.
 
         Args:
             model: A built model. Compile it first if the optimizer's state should be loaded too.
             candidate: The checkpoint, such as `latest()[0]`.
-            vocabularies: A dictionary from a layer's name to a pair of lists: its old tokens and
-                its new tokens, with one token for each row. The rows of that layer then move to
-                follow their tokens.
+            vocabularies: For the layers whose tokens the model's graph does not show, a dictionary
+                from a layer's name to one of these: the lookup layer whose tokens its rows follow;
+                a pair of lists, of its old and its new tokens, with one token for each row; or
+                None if its rows stay where they are. Where several axes could hold the tokens, add
+                the axis, as in `(old_tokens, new_tokens, 0)` or `(lookup, 0)`.
+            restart_schedule: Whether the rate's schedule begins again, with that of any other
+                setting. The counts go on, so the moments stay valid. Later checkpoints keep the
+                restart. If this is False, there is a warning when the schedule is spent.
 
         Returns:
             A `WarmStart`, which is a printable report of what was loaded, moved and left.
 
         Raises:
-            ValueError: If nothing in the checkpoint fits the model.
+            ValueError: If nothing in the checkpoint fits the model, or if it is unclear which rows
+                a changed lookup feeds. Nothing is loaded then.
         """
+        checks.flag("restart_schedule", restart_schedule)
         with self._reader.opened(candidate) as checkpoint:
-            return warm_start(model, checkpoint, vocabularies or {})
+            return warm_start(model, checkpoint, vocabularies or {}, restart_schedule)
 
     def average(
         self,

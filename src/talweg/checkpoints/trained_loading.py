@@ -11,12 +11,15 @@ from talweg.checkpoints import lora
 from talweg.checkpoints.capturing import ready
 from talweg.checkpoints.loading import writing_from
 from talweg.checkpoints.moving import assign
+from talweg.checkpoints.pairing import Pairing
 from talweg.checkpoints.walk import borrowed
 from talweg.store.files import CheckpointError
 from talweg.store.formats.contents import Contents
 from talweg.store.formats.delta_file import Chain
 from talweg.store.formats.hashing import digest_of
 from talweg.store.formats.trained_file import SUFFIX, key_of
+
+_CURE_OF_OTHER_IDS = "Or use `warm_start` on the checkpoint that the file was exported from"
 
 
 def load_trained(model: Any, path: str | os.PathLike[str], check_base: bool = True) -> None:
@@ -56,11 +59,13 @@ def load_trained(model: Any, path: str | os.PathLike[str], check_base: bool = Tr
     file, weights = str(Path(path).expanduser()), model.weights
     with closing(_opened(file)) as chain:
         contents = chain.contents
-        difference = _form_difference(contents, model)
+        lookups = Pairing(model, contents, by_place=True)
+        difference = lookups.difference(_CURE_OF_OTHER_IDS) or _form_difference(contents, model)
         if check_base and not difference:
             difference = _base_difference(contents, model)
         if difference:
             raise ValueError(f"The file {file!r} does not fit the model: {difference}.")
+        lookups.complete(file)
         with writing_from(file):
             for place in (entry["place"] for entry in contents.details["trained"]):
                 assign(weights[place], contents.lazily(key_of(place)), None)

@@ -71,47 +71,74 @@ def borrowed(variable: Variable) -> Array:
 class Recording:
     """
     Attributes:
-        keys: By a variable's `id`, the array that Keras was given it for.
+        keys: By a variable's `id`, the last array that Keras was given it for.
+        aliases: For a variable that several layers share, from its other arrays to that one.
+        groups: By their `id`s, the groups of the layers that were asked for.
     """
 
     arrays: dict[str, Array] = field(default_factory=dict)
     layer_names: dict[str, str] = field(default_factory=dict)
     keys: dict[int, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    groups: dict[int, str] = field(default_factory=dict)
+
+    def note(self, variable: Variable, key: str) -> None:
+        if earlier := self.keys.get(id(variable)):
+            others = [alias for alias, main in self.aliases.items() if main == earlier]
+            self.aliases |= dict.fromkeys([*others, earlier], key)
+        self.arrays[key], self.keys[id(variable)] = borrowed(variable), key
 
 
 class _Writing(dict[str, Any]):
     takes_variables = True
 
-    def __init__(self, recording: Recording, group: str | None) -> None:
-        self._recording, self._group = recording, group
+    def __init__(self, recording: Recording | None, group: str | None) -> None:
+        self._recording, self.group = recording, group
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
-        if self._group is None:
+        if self._recording is None or self.group is None:
             return
-        key = f"{self._group}/{name}"
+        key = f"{self.group}/{name}"
         if isinstance(value, keras.Variable):
-            self._recording.arrays[key], self._recording.keys[id(value)] = borrowed(value), key
+            self._recording.note(value, key)
         elif isinstance(value, np.ndarray):
             self._recording.arrays[key] = value
         else:
             self._recording.arrays[key] = np.asarray(keras.ops.convert_to_numpy(value))
 
 
-def record(model: Any, optimizers: Sequence[Any], are_hidden: bool, as_archive: bool) -> Recording:
+def outline(model: Any, located: Sequence[Any]) -> Recording:
+    """The layers' names and groups, without reading a variable."""
+    return record(model, [], True, False, located, with_arrays=False)
+
+
+def record(
+    model: Any,
+    optimizers: Sequence[Any],
+    are_hidden: bool,
+    as_archive: bool,
+    located: Sequence[Any] = (),
+    with_arrays: bool = True,
+) -> Recording:
     """What `model.save` or else `model.save_weights` would write. It borrows where it can."""
     recording = Recording()
+
+    def locate(layer: Any, store: _Writing) -> None:
+        recording.groups[id(layer)] = store.group or ""
 
     def group_for(path: str, metadata: Mapping[str, str] | None = None) -> _Writing:
         if (group := _group_at(path)) and metadata:
             recording.layer_names[group] = metadata["name"]
-        return _Writing(recording, group)
+        return _Writing(recording if with_arrays else None, group)
 
     def divert(store: Any) -> None:
         patches.divert_store(store, make=group_for)
 
     holder = _Holder(model, optimizers, are_hidden, divert)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as hooks:
+        for layer in located:
+            hooks.enter_context(patches.noting_store(layer, partial(locate, layer)))
         if as_archive:
             keras.saving.save_model(holder, str(path := Path(scratch, "holder.keras")))
             recording.arrays |= _members(path, is_compiled=not are_hidden)

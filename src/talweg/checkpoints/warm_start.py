@@ -1,19 +1,22 @@
 """Loading what fits of a checkpoint into a model that has changed since."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from talweg._core import checks
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable, native
-from talweg.checkpoints import walk
+from talweg.checkpoints import restarts, walk
 from talweg.checkpoints.capturing import locate_weights, ready
 from talweg.checkpoints.loading import Checkpoint, writing_from
 from talweg.checkpoints.matching import matching_layers
-from talweg.checkpoints.moving import Move, Source, Vocabulary, assign, checked_vocabularies
-from talweg.checkpoints.warm_state import load_state
+from talweg.checkpoints.moving import Move, Source, assign
+from talweg.checkpoints.planning import Planner
+from talweg.checkpoints.renumbering import Plan
+from talweg.checkpoints.vocabularies import Vocabularies
+from talweg.checkpoints.warm_state import LEFT, load_state
 from talweg.engine.state.debts import forgive_rows
 from talweg.store.formats.contents import Contents
 from talweg.store.formats.pieces import AnyArray
@@ -27,7 +30,7 @@ class WarmStart:
     Attributes:
         loaded: The paths of the weights that were loaded whole.
         moved: For each table that was loaded row by row, how many rows came from the checkpoint.
-        left: For each weight that kept its value, the reason.
+        left: For each weight that kept its value, or that of one feature's rows, the reason.
         unused: The names of the checkpoint's layers of which nothing was loaded.
         optimizers: For each of the model's optimizers, what became of its state.
 
@@ -60,15 +63,17 @@ class WarmStart:
 
 
 def warm_start(
-    model: Any,
-    checkpoint: Checkpoint,
-    vocabularies: Mapping[str, tuple[Sequence[Any], Sequence[Any]]],
+    model: Any, checkpoint: Checkpoint, vocabularies: Vocabularies, restart_schedule: bool
 ) -> WarmStart:
     ready(model, with_optimizer=checkpoint.has_optimizer)
+    if restart_schedule and not optimizers_of(model):
+        checks.reject("restart_schedule", True, "False for a model that is not compiled")
     contents, report = checkpoint.contents, WarmStart()
-    sources = _sources(model, contents, checked_vocabularies(model, vocabularies), report)
+    planner = Planner(model, contents, vocabularies)
+    sources = _sources(model, contents, planner, report)
     if not sources:
         raise ValueError(f"Nothing in {checkpoint.candidate.path!r} fits the model:\n{report}")
+    planner.lookups.complete(checkpoint.candidate.path)
     weights = model.weights  # Keras walks the whole model for each read
     with writing_from(checkpoint.candidate.path):
         for place, (key, move) in sources.items():
@@ -81,27 +86,32 @@ def warm_start(
             is_new = np.ones(weights[place].shape[0], "bool")
             is_new[move.new_places] = False
             forgive_rows(weights[place], native.tensor(is_new, "bool"))
+    for name, optimizer in optimizers_of(model).items():
+        if restart_schedule:
+            has_one = restarts.begin_again(model, optimizer)
+            report.optimizers[name] += (
+                "; its schedule begins again" if has_one else "; it has no schedule to restart"
+            )
+        elif not report.optimizers[name].startswith(LEFT):
+            restarts.go_on(model, optimizer, contents.details.get("restarts", {}).get(name, {}))
     return report
 
 
 def _sources(
-    model: Any, contents: Contents, vocabularies: dict[int, Vocabulary], report: WarmStart
+    model: Any, contents: Contents, planner: Planner, report: WarmStart
 ) -> dict[int, Source]:
-    """By the weights' places. Layers are compared as Keras files them."""
-    held = list(optimizers_of(model).values())
-    recording = walk.record(model, held, are_hidden=True, as_archive=False)
-    keys, _ = locate_weights(model, recording)
-    groups = matching_layers(recording.layer_names, contents.layer_names)
-    tables = {id(table) for optimizer in held for table in _tables_of(optimizer)}
-    sources = {}
+    """By the weights' places."""
+    keys = _saved_keys(model, contents)
+    plans = planner.plans({weight: found[0] for weight, found in keys.items() if found})
+    tables = {id(table) for each in optimizers_of(model).values() for table in _tables_of(each)}
+    sources, used = {}, set[str]()
     for place, weight in enumerate(model.weights):
-        group, _, name = keys.get(id(weight), "").rpartition("/")
-        key = f"{groups.get(group)}/{name}"
+        key, plan = next(iter(keys.get(id(weight), ())), None), plans.get(id(weight))
         if id(weight) not in keys:
             report.left[weight.path] = "Keras does not file it as it is"
-        elif key not in contents.arrays:
+        elif key is None:
             report.left[weight.path] = "it is not in the checkpoint"
-        elif isinstance(move := _fit(weight, contents.lazily(key), vocabularies, tables), str):
+        elif isinstance(move := _fit(weight, contents.lazily(key), plan, tables), str):
             report.left[weight.path] = move
         else:
             sources[place] = Source(key, move)
@@ -109,10 +119,36 @@ def _sources(
                 report.moved[weight.path] = move.count()
             else:
                 report.loaded.append(weight.path)
-    used = {source.key.rpartition("/")[0] for source in sources.values()}
+            used |= {each.rpartition("/")[0] for each in keys[id(weight)]}
+    report.left = planner.left_in_part | report.left
     of_weights = _groups_with_weights(contents)
     report.unused = [contents.layer_names[group] for group in of_weights if group not in used]
     return sources
+
+
+def _saved_keys(model: Any, contents: Contents) -> dict[int, list[str]]:
+    """By the `id`s of the weights that Keras files, their arrays in the checkpoint.
+
+    A shared weight has one for each of its layers. The first is the one that its state goes by.
+    """
+    held = list(optimizers_of(model).values())
+    recording = walk.record(model, held, are_hidden=True, as_archive=False)
+    ours, _ = locate_weights(model, recording)
+    groups = matching_layers(recording.layer_names, contents.layer_names)
+    aliases, main = contents.details.get("aliases", {}), set(contents.details.get("weights", ()))
+
+    def saved_keys(key: str) -> list[str]:
+        places = (each.rpartition("/") for each in _with_aliases(key, recording.aliases))
+        matches = (f"{groups.get(group)}/{name}" for group, _, name in places)
+        found = [x for k in matches if k in contents.arrays for x in _with_aliases(k, aliases)]
+        return sorted(found, key=lambda each: each not in main)
+
+    return {weight: saved_keys(key) for weight, key in ours.items()}
+
+
+def _with_aliases(key: str, aliases: dict[str, str]) -> list[str]:
+    main = aliases.get(key, key)
+    return [main, *(alias for alias in aliases if aliases[alias] == main)]
 
 
 def _tables_of(optimizer: Any) -> list[Variable]:
@@ -125,15 +161,13 @@ def _groups_with_weights(contents: Contents) -> list[str]:
     return [g for g in groups if g in contents.layer_names and not g.startswith(not_layers)]
 
 
-def _fit(
-    weight: Variable, saved: AnyArray, vocabularies: dict[int, Vocabulary], tables: set[int]
-) -> Move | str | None:
+def _fit(weight: Variable, saved: AnyArray, plan: Plan, tables: set[int]) -> Plan:
     """How it is loaded: by rows, or whole; or why it is not."""
     shape = tuple(weight.shape)
     if (saved.dtype.kind in "iub") != (np.dtype(weight.dtype).kind in "iub"):
         return f"the checkpoint has {saved.dtype}, and the model {weight.dtype}"
-    if id(weight) in vocabularies and (move := vocabularies[id(weight)].move(saved.shape, shape)):
-        return move
+    if isinstance(plan, str) or (plan and plan.fits(saved.shape, shape)):
+        return plan
     if saved.shape == shape:
         return None
     is_table = id(weight) in tables or weight.name == "embeddings"

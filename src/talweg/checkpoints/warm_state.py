@@ -8,6 +8,9 @@ from talweg.checkpoints import optimizers
 from talweg.checkpoints.moving import Source, assign
 from talweg.store.formats.contents import Contents
 
+LEFT = "left"
+_OF_RATE = "learning_rate", "rate_scale"
+
 
 def load_state(
     model: Any, place: str, optimizer: Any, contents: Contents, sources: dict[int, Source]
@@ -16,9 +19,11 @@ def load_state(
     now = optimizers.describe(optimizer, model)
     saved = _saved_description(place, now, contents, sources)
     if isinstance(saved, str):
-        return f"left, as {saved}"
+        return f"{LEFT}, as {saved}"
     keys = {owner: f"{place}/vars/{position}" for position, owner in enumerate(_numbered(saved))}
-    rates = {id(variable) for variable in optimizer.variables if variable.name == "learning_rate"}
+    rates = {id(variable) for variable in optimizer.variables if variable.name in _OF_RATE}
+    moves = (source.move for source in sources.values())
+    reorderings = [m for m in moves if m and not isinstance(m.old_places, slice)]
     loads = []
     for slot, (weight, role, number) in zip(
         optimizers.stored_variables(optimizer), _numbered(now), strict=True
@@ -28,15 +33,21 @@ def load_state(
             continue
         key = keys.get((source and source.key, role, number), "")
         if key in contents.arrays and id(slot) not in rates:
-            loads.append((slot, key, source and source.move))
+            move = source.move if source else None
+            # A factor of Adafactor's may have an entry for each token, and not say whose it is.
+            others = reorderings if source is None else [move] if move and move.axis else []
+            loads.append((slot, key, move, others))
     loaded = 0
     with own_writes():
-        for slot, key, move in loads:
+        for slot, key, move, others in loads:
             value, shape = contents.lazily(key), tuple(slot.shape)
-            move = move if move and move.fits(value.shape, shape) else None
-            if move or value.shape == shape:
+            if move and move.fits(value.shape, shape):
                 assign(slot, value, move)
-                loaded += 1
+            elif value.shape == shape and not any(each.lengths[1] in shape for each in others):
+                assign(slot, value, None)
+            else:
+                continue
+            loaded += 1
     report_load(model.weights)
     return f"{loaded} of its {len(now['owners'])} variables loaded"
 

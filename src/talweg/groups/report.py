@@ -22,6 +22,7 @@ from talweg.engine.chain.stage import Stage
 from talweg.engine.facade.held import KerasParts, held
 from talweg.engine.update.stage import RuleStage
 from talweg.groups.peaks import LONGEST_RUN, peak_of
+from talweg.schedules.restarted import as_given
 from talweg.schedules.spanning import over_a_run_of, without_length
 
 _HEADER = "Groups Variables Size Scale Rate Peak Decay Algorithm Path Example"
@@ -117,7 +118,7 @@ def _next_and_peak(
         count = native.tensor(step, "int32")
         return final(scheduled(source, count) * rate.scale if is_schedule(source) else plain, count)
 
-    source, spans = rate.source, [inner._span for inner in without_length(rate.source)]
+    source, spans = as_given(rate.source), [inner._span for inner in without_length(rate.source)]
     if None in spans:
         source = over_a_run_of(LONGEST_RUN, source)  # the length hardly changes the peak
         now = at(0)

@@ -14,6 +14,7 @@ from talweg.engine.chain.rate import as_float, is_schedule
 from talweg.engine.facade.held import held
 from talweg.engine.facade.partitioned import PartitionedOptimizer
 from talweg.optimizers.muon import Muon
+from talweg.schedules.restarted import as_given
 from talweg.schedules.spanning import over_a_run_of
 from talweg.wrappers.lookahead import Lookahead
 from talweg.wrappers.loss_scale import LossScaleOptimizer
@@ -101,7 +102,7 @@ def _peak_rate(optimizer: Any) -> float:
     rate = held(optimizer).stage.rates()[0]
     if not is_schedule(rate.source):
         return as_float(optimizer.learning_rate)
-    schedule = over_a_run_of(_LONG_RUN, rate.source)
+    schedule = over_a_run_of(_LONG_RUN, as_given(rate.source))
     return rate.scale * max(as_float(schedule(int(step))) for step in _STEPS_SEARCHED)
 
 

@@ -16,6 +16,7 @@ from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.facade.partitioned import PartitionedOptimizer
 from talweg.engine.facade.settings import argument_name, setting_names
 from talweg.resuming.run import Run
+from talweg.schedules.restarted import as_given
 from talweg.wrappers.nesting import unwrapped
 
 Values = dict[str, Any]
@@ -79,7 +80,9 @@ def _of_value(name: str, value: Any) -> Iterator[tuple[str, Setting]]:
         # By way of text, a float32's 0.1 stays 0.1.
         yield name, Setting(float(str(fetched(value)[()])), value.assign, is_state=True)
     else:
-        yield from ((each, Setting(plain)) for each, plain in described(name, value).items())
+        yield from (
+            (each, Setting(plain)) for each, plain in described(name, as_given(value)).items()
+        )
 
 
 def _arguments(owner: Any) -> Values:

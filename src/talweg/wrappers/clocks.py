@@ -14,6 +14,8 @@ from talweg.engine.facade.epochs import EpochCounting
 from talweg.wrappers.nesting import parts_of
 from talweg.wrappers.skip_non_finite import SkipNonFinite
 
+RATE = "learning_rate"
+
 
 class Clock(NamedTuple):
     """What a schedule is given, in terms of the batches that reach the outermost optimizer.
@@ -46,15 +48,32 @@ class Clock(NamedTuple):
         return math.ceil(position // self.period / (self.updates_per_step or 1)) * self.stride
 
 
+class Scheduled(NamedTuple):
+    """An optimizer's setting that is a schedule."""
+
+    owner: Any
+    name: str
+    schedule: Any
+    clock: Clock
+
+    @property
+    def count(self) -> int:
+        return self.clock.count_at(self.clock.position)
+
+
 def schedules_of(model: Any) -> Iterator[tuple[Any, Clock]]:
     """Those of all its optimizers, in a fixed order."""
     for optimizer in optimizers_of(model).values():
         yield from clocked_schedules(optimizer)
 
 
-def clocked_schedules(
+def clocked_schedules(optimizer: Any) -> Iterator[tuple[Any, Clock]]:
+    return ((each.schedule, each.clock) for each in scheduled_settings(optimizer))
+
+
+def scheduled_settings(
     optimizer: Any, period: int = 1, pending: int = 0, epochs: Clock | None = None
-) -> Iterator[tuple[Any, Clock]]:
+) -> Iterator[Scheduled]:
     """Every schedule in the optimizer and beneath it.
 
     Args:
@@ -66,22 +85,23 @@ def clocked_schedules(
     if isinstance(optimizer, EpochCounting):
         epochs = _epoch_clock(optimizer, period, pending)
     if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
-        for schedule, clock in clocked_schedules(inner, period, pending, epochs):
-            yield schedule, clock._replace(has_skipped=clock.has_skipped or _has_skipped(optimizer))
+        for each in scheduled_settings(inner, period, pending, epochs):
+            has_skipped = each.clock.has_skipped or _has_skipped(optimizer)
+            yield each._replace(clock=each.clock._replace(has_skipped=has_skipped))
         return
     calls = _count(keras_private.call_counter(optimizer))
     accumulated = optimizer.gradient_accumulation_steps or 1
     updates = Clock(calls * period + pending, period * accumulated)
     for part in parts_of(optimizer):
-        yield from clocked_schedules(
+        yield from scheduled_settings(
             part, updates.period, updates.position % updates.period, epochs
         )
     if is_schedule(rate := keras_private.learning_rate_source(optimizer)):
         stride = 1 if isinstance(optimizer, RowAwareOptimizer) else accumulated
-        yield rate, epochs or updates._replace(stride=stride)
+        yield Scheduled(optimizer, RATE, rate, epochs or updates._replace(stride=stride))
     for name, setting in sorted(vars(optimizer).items()):  # such as `weight_decay`
         if name[0] != "_" and is_schedule(setting):
-            yield setting, updates
+            yield Scheduled(optimizer, name, setting, updates)
 
 
 def _epoch_clock(optimizer: EpochCounting, period: int, pending: int) -> Clock:

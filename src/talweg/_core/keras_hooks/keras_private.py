@@ -106,6 +106,11 @@ def origin(tensor: Any) -> tuple[Any, int, list[Any]]:
     return operation, place, list(operation._inbound_nodes[call].input_tensors)
 
 
+def lookup_table(layer: Any) -> Any:
+    """The TensorFlow table of a `StringLookup` or `IntegerLookup`: a new one for each vocabulary."""
+    return layer.lookup_table
+
+
 def build_symbolically(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 

@@ -81,6 +81,17 @@ def divert_store(store: Any, **methods: Callable[..., Any]) -> None:
     vars(store).update(methods)
 
 
+def noting_store(layer: Any, note: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Show `note` the store that Keras gives the layer for its own variables."""
+    save = layer.save_own_variables
+
+    def save_own_variables(store: Any) -> None:
+        note(store)
+        save(store)
+
+    return _replacing(layer, "save_own_variables", save_own_variables)
+
+
 def taking_assignments(
     variable: Variable, take: Callable[[Any], bool]
 ) -> AbstractContextManager[None]:

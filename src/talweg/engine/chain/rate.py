@@ -59,7 +59,7 @@ class Rate:
         settings: CompiledSettings,
     ) -> None:
         self.name, self._stored, self._count = name, stored, count
-        self._settings = settings
+        self.counter, self._settings = stored.counter, settings
         self._scale = 1.0
         self.scale_variable: Variable | None = None
         self.level_before_zero: float | None = None
@@ -107,8 +107,7 @@ class Rate:
         keras_versions.take_back_from_fit(self._stored.counter)
         if callable(value):
             self._set_scale(1.0)
-            self._stored.replace(value)
-            self._settings.change("learning_rate", value)
+            self.replace(value)
         elif self.is_constant:
             self._stored.replace(value)
         else:
@@ -117,6 +116,11 @@ class Rate:
                 self._set_scale(wanted / unscaled)
             elif wanted:
                 checks.reject("learning_rate", value, "left alone while the schedule gives 0")
+
+    def replace(self, source: Callable[..., Any]) -> None:
+        """Keeps the scale."""
+        self._stored.replace(source)
+        self._settings.change("learning_rate", source)
 
     @property
     def level(self) -> float:

@@ -24,7 +24,9 @@ def trained_part(contents: Contents) -> Contents:
         None if key_of(place) in keys else digest_of(contents.lazily(key))
         for place, key in enumerate(weights)
     ]
-    details = json_array({"trained": trained, "base": base})
+    lookups = contents.details.get("lookups", [])
+    keys |= {entry["tokens"]: entry["tokens"] for entry in lookups}
+    details = json_array({"trained": trained, "base": base, "lookups": lookups})
     arrays = LazyArrays(
         [*keys, DETAILS], lambda k: contents.lazily(keys[k]) if k in keys else details
     )
