@@ -99,6 +99,7 @@ def test_a_restart_outlasts_every_way_of_saving(case, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.in_turn
 @pytest.mark.parametrize("kind", ["talweg's", "Keras's"])
 def test_a_compiled_model_trains_on_as_under_two_schedules_in_a_row(kind, tmp_path):
     def model_under(schedule):
@@ -120,7 +121,7 @@ def test_a_compiled_model_trains_on_as_under_two_schedules_in_a_row(kind, tmp_pa
 @pytest.mark.in_turn
 @pytest.mark.parametrize("first_epoch", [0, 2])
 @pytest.mark.parametrize("by_epoch", [False, True])
-def test_a_schedule_without_a_length_spans_the_new_run(by_epoch, first_epoch, tmp_path):
+def test_a_schedule_without_a_length_spans_the_new_run(by_epoch, first_epoch, tmp_path, capsys):
     def train(model, first):
         rates = []
         note = keras.callbacks.LambdaCallback(
@@ -137,23 +138,32 @@ def test_a_schedule_without_a_length_spans_the_new_run(by_epoch, first_epoch, tm
     train(old := new(), 0)
     restarted = warm_started(old, new(), tmp_path, restart_schedule=True)
     assert train(restarted, first_epoch) == pytest.approx([0.2, 0.0])
-    assert "0.4" in str(talweg.groups.summary(restarted))
+    talweg.groups.summary(restarted)
+    assert "0.4" in capsys.readouterr().out  # the peak
 
 
 @pytest.mark.full
 @pytest.mark.in_turn
-def test_a_restart_is_no_edit_of_the_script(tmp_path):
-    def train(folder, epochs, is_warm):
-        model = small_model(Adam(CosineDecay(0.1, 4), **EAGER))
+@pytest.mark.parametrize("has_length", [True, False])
+def test_a_restart_is_no_edit_of_the_script(has_length, tmp_path):
+    def train(folder, *callbacks, is_warm=True):
+        model = small_model(
+            Adam(WarmupLinear(0.1, warmup=0.0, total_steps=4 if has_length else None), **EAGER)
+        )
         if is_warm:
             warm_started(old, model, tmp_path / "old", restart_schedule=True)
+        callbacks = [*callbacks, *[RunLength()] * (not has_length)]
         keeper = KeepCheckpoints(tmp_path / folder, "loss")
-        keeper.fit(model, *data(8), batch_size=4, epochs=epochs, shuffle=False, verbose=0)
+        keeper.fit(
+            model, *data(8), batch_size=4, epochs=2, callbacks=callbacks, shuffle=False, verbose=0
+        )
         return snapshot(model.weights)
 
-    fit(old := small_model(Adam(CosineDecay(0.1, 4), **EAGER)))
-    train("broken", 1, is_warm=True)
-    assert_identical(train("broken", 2, is_warm=False), train("unbroken", 2, is_warm=True))
+    before = fit(old := small_model(Adam(CosineDecay(0.1, 4), **EAGER)))
+    with pytest.raises(ZeroDivisionError):
+        train("broken", keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: 1 / (n - 1)))
+    assert_identical(train("broken", is_warm=False), unbroken := train("unbroken"))
+    assert (unbroken[-1] != before[-1]).all()
 
 
 @pytest.mark.once
@@ -170,6 +180,7 @@ def test_a_scale_stays_and_a_scheduled_decay_begins_again_too(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_a_schedule_that_rises_again_or_has_a_floor_is_not_spent(tmp_path):
     for schedule in (CosineDecayRestarts(0.4, 100, 1.0), CosineDecay(0.4, 4, alpha=0.1)):
         old, new = (new_model(keras.optimizers.SGD(schedule)) for _ in "ab")
@@ -181,7 +192,7 @@ def test_a_schedule_that_rises_again_or_has_a_floor_is_not_spent(tmp_path):
 def test_what_cannot_be_restarted_is_said(tmp_path):
     rates_of(old := new_model(RectifiedAdam(total_steps=2, **EAGER)), 2)
     saver = ModelSaver(tmp_path)
-    candidate, bare = saver.save_latest(old, 1), keras.models.clone_model(old)
+    candidate, bare = saver.save_latest(old, 1), new_model(None)
     with pytest.warns(talweg.TalwegWarning, match="that RectifiedAdam has of its own"):
         report = saver.warm_start(old, candidate, restart_schedule=True)
     assert report.optimizers["optimizer"].endswith("it has no schedule to restart")

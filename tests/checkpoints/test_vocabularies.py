@@ -1,7 +1,6 @@
 """No load hands one token's row to another. Each token's output shows whose row it has."""
 
 import keras
-import keras_rs
 import numpy as np
 import pytest
 from keras import layers
@@ -76,6 +75,7 @@ def test_other_ids_are_refused_by_all_but_a_warm_start(options, tmp_path):
 
 
 @pytest.mark.backend("tensorflow")
+@pytest.mark.full
 def test_a_run_on_text_resumes_only_with_its_vocabulary(tmp_path):
     def new_model(text):
         words = layers.TextVectorization(6, output_sequence_length=1, name="words")
@@ -109,7 +109,7 @@ def test_any_bytes_are_tokens(tmp_path):
         lookup = layers.StringLookup()
         if tokens:
             lookup.adapt(tokens)
-        return Shop(lookup, dtype="string"), lookup
+        return Shop(lookup), lookup
 
     tokens = [b"\xff", b"a\nb", b'"']
     (old, theirs), (new, ours) = new_model(tokens), new_model([])
@@ -125,6 +125,7 @@ def test_tokens_that_were_only_added_take_spare_rows(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_a_vocabulary_is_read_once_and_stays_out_of_deltas(tmp_path, monkeypatch):
     lookup = integers(list(range(20_000)))
     model, reads, export = chain(lookup, table(20_001)), [], lookup.lookup_table.export
@@ -139,6 +140,7 @@ def test_a_vocabulary_is_read_once_and_stays_out_of_deltas(tmp_path, monkeypatch
 
 
 @pytest.mark.in_turn
+@pytest.mark.full
 def test_state_follows_the_tokens_and_training_goes_on_alike(tmp_path):
     def step(model):
         ids = keras.ops.convert_to_numpy(model.layers[0](SHARED[:3]))[:, 0]
@@ -158,6 +160,7 @@ def test_state_follows_the_tokens_and_training_goes_on_alike(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_factored_state_is_not_handed_to_other_tokens(tmp_path):
     old, new = (chain(integers(tokens), table()) for tokens in (OLD, NEW))
     for model in (old, new):
@@ -171,18 +174,20 @@ def test_factored_state_is_not_handed_to_other_tokens(tmp_path):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("first", "second", "change", "rows"),
+    ("make", "values", "change", "rows"),
     [
-        (layers.Hashing(5), layers.Hashing(5, salt=7), r"had salt=None, and now has \[7, 7\]", 0),
-        (layers.Hashing(4), layers.Hashing(5), "had num_bins=4, and now has 5", 0),
-        (layers.Hashing(5), integers(OLD), "numbered by hash, and now does so by tokens", 0),
-        (layers.Discretization([1.0]), layers.Discretization([2.0]), r"bin \(-inf, 1.0\)", 0),
-        (layers.Discretization([9.0]), layers.Discretization([1.0, 9.0]), "gives it none", 1),
-        (integers(OLD[:3]), integers(OLD[:3], mask_token=0), "row 1, and now gives it row 2", 4),
-        (integers([10], num_oov_indices=2), integers([10], num_oov_indices=3), "row 2", 1),
+        (lambda x: layers.Hashing(5, salt=x), (None, 7), r"salt=None, and now has \[7, 7\]", 0),
+        (layers.Hashing, (4, 5), "had num_bins=4, and now has 5", 0),
+        (lambda x: integers(x) if x else layers.Hashing(5), ([], OLD), "by hash, and now", 0),
+        (layers.Discretization, ([1.0], [2.0]), r"bin \(-inf, 1.0\)", 0),
+        (layers.Discretization, ([9.0], [1.0, 9.0]), "gives it none", 1),
+        (lambda x: integers(OLD[:3], mask_token=x), (None, 0), "now gives it row 2", 4),
+        (lambda x: integers([10], num_oov_indices=x), (2, 3), "now gives it row 3", 1),
     ],
 )
-def test_whatever_decides_the_row_counts(first, second, change, rows, tmp_path):
+@pytest.mark.full
+def test_whatever_decides_the_row_counts(make, values, change, rows, tmp_path):
+    first, second = map(make, values)
     old, new = (chain(each, table(), layers.Dense(1, name="head")) for each in (first, second))
     first.name = second.name = "ids"
     (saver, candidate), before = saved(old, tmp_path, save_format="weights"), new.get_weights()[0]
@@ -226,6 +231,7 @@ def on_features(tokens, bins=3, crosses=None):
 
 
 @pytest.mark.backend("tensorflow")
+@pytest.mark.full
 def test_the_columns_of_a_feature_space_follow_their_tokens(tmp_path, monkeypatch):
     old, inputs = on_features(OLD), {name: keras.ops.array(SHARED) for name in "abc"}
     for number, save in enumerate([saved, lambda *x: save_as_release_0_2(*x, monkeypatch)]):
@@ -240,6 +246,7 @@ def test_the_columns_of_a_feature_space_follow_their_tokens(tmp_path, monkeypatc
 
 @pytest.mark.once
 @pytest.mark.parametrize("tokens", [NEW, [60, *NEW]])
+@pytest.mark.full
 def test_one_hot_inputs_move_a_square_kernel_s_rows(tokens, tmp_path):
     def new_model(tokens):
         encoded = integers(tokens, output_mode="one_hot")
@@ -256,7 +263,7 @@ def test_one_hot_inputs_move_a_square_kernel_s_rows(tokens, tmp_path):
 class Shop(keras.Model):
     """No graph shows which table the lookup feeds."""
 
-    def __init__(self, lookup, dtype="int32"):
+    def __init__(self, lookup):
         super().__init__(name="shop")
         self.lookup, self.items, self.places = lookup, table(6, "items"), table(9, "places")
         for each in (self.items, self.places):
@@ -297,6 +304,7 @@ def test_a_tower_with_a_graph_needs_no_naming(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_ids_that_are_changed_on_their_way_or_that_disagree_are_refused(tmp_path):
     def shifted(tokens):
         ids = keras.Input((1,), dtype="int32")
@@ -313,6 +321,7 @@ def test_ids_that_are_changed_on_their_way_or_that_disagree_are_refused(tmp_path
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_an_output_layer_with_a_logit_for_each_token_is_pointed_out(tmp_path):
     old, new = (chain(integers(t), table(), layers.Dense(5, name="logits")) for t in (OLD, NEW))
     saver, candidate = saved(old, tmp_path)
@@ -365,6 +374,7 @@ def test_an_older_file_of_weights_cannot_be_checked(tmp_path, monkeypatch):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_the_frequencies_of_a_sampled_softmax_stay_the_new_ones(tmp_path):
     def new_model(tokens, frequencies):
         ids, rows = keras.Input((), dtype="int32"), table()
@@ -383,6 +393,8 @@ class Retrieving(keras.Model):
         self.items, self.built = table(rows, "items"), True
         self.items.build((1,))
         if retrieves:
+            import keras_rs  # which the stacks lack
+
             self.retrieval = keras_rs.layers.BruteForceRetrieval(k=1, name="retrieval")
             self.retrieval.candidate_embeddings = self.items.embeddings
         self.compile(Adam(0.1, jit_compile=False))

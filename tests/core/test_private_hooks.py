@@ -61,6 +61,15 @@ def test_keras_graph():
     assert (arguments.args[0] is inputs, arguments.kwargs) == (True, {})
 
 
+@pytest.mark.backend("tensorflow")
+def test_keras_gives_a_lookup_a_new_table_with_each_vocabulary():
+    layer = keras.layers.IntegerLookup(vocabulary=[7])
+    first = keras_private.lookup_table(layer)
+    layer.set_vocabulary([8])
+    tables = first, keras_private.lookup_table(layer)
+    assert [[int(x[0]) for x in table.export()] for table in tables] == [[7, 1], [8, 1]]
+
+
 def test_keras_checkpoint_callback():
     assert callable(keras.callbacks.ModelCheckpoint._save_model)
 

@@ -80,6 +80,30 @@ def test_a_task_with_its_preprocessor_and_lora(tmp_path):
     check_resuming(new_model, ["a" * length for length in range(16)], tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["WordPiece", "BytePair"])
+def test_a_table_follows_its_tokenizer(kind, tmp_path):
+    def new_model(tokens):
+        model = keras.Sequential(
+            [keras.Input((), dtype="int32"), keras.layers.Embedding(3, 2, name="words")]
+        )
+        task = keras.Model(model.inputs, model.outputs)
+        if kind == "WordPiece":
+            task.tokenizer = keras_hub.tokenizers.WordPieceTokenizer(tokens, oov_token="a")
+        else:
+            ids = {token: tokens.index(token) for token in sorted(tokens)}
+            task.tokenizer = keras_hub.tokenizers.BytePairTokenizer(ids, ["a b"])
+        return task
+
+    old, new = new_model(["a", "b", "ab"]), new_model(["ab", "a", "b"])
+    saver = talweg.checkpoints.ModelSaver(tmp_path, save_format="weights")
+    candidate = saver.save_latest(old, 1)
+    for load in (saver.restore, saver.warm_start):
+        with pytest.raises(ValueError, match="gave the token 'a' row 0, and now gives it row 1"):
+            load(new, candidate)
+    saver.warm_start(new, candidate, {"words": new.tokenizer})
+    assert_identical(new.get_weights(), [old.get_weights()[0][[2, 0, 1]]])
+
+
 def pooled_model():
     ids = keras.Input((3,), dtype="int32")
     vectors = keras_rs.layers.FeatureCross()(keras_rs.layers.EmbedReduce(ITEMS, 4)(ids))

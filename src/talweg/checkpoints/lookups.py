@@ -18,7 +18,7 @@ from talweg.store.formats.contents import OWN, Array, json_array
 INDEXING = keras.layers.StringLookup, keras.layers.IntegerLookup
 _HASHING = keras.layers.Hashing, keras.layers.HashedCrossing
 _OF_KERAS = (*INDEXING, *_HASHING, keras.layers.TextVectorization, keras.layers.Discretization)
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "tokens": {"mask_token": None, "num_oov_indices": 0, "oov_method": "floormod", "salt": None},
     "hash": {"num_bins": None, "mask_value": None, "salt": None},
     "bins": {},
@@ -62,9 +62,8 @@ class Lookup:
 
     @classmethod
     def from_record(cls, entry: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
-        return cls(
-            *(entry[key] for key in ("name", "group", "kind", "settings")), arrays[entry["tokens"]]
-        )
+        text = arrays[entry["tokens"]]
+        return cls(entry["name"], entry["group"], entry["kind"], entry["settings"], text)
 
     def record(self, number: int, arrays: dict[str, Array]) -> dict[str, Any]:
         """Adds its tokens to `arrays`, where a delta leaves them out unless they have changed."""

@@ -195,5 +195,5 @@ def _is_table(weight: Any) -> bool:
 def _is_same(first: Plan, second: Plan) -> bool:
     if not (isinstance(first, Move) and isinstance(second, Move)):
         return first is second
-    places = (np.array([move.old_places, move.new_places]) for move in (first, second))
-    return np.array_equal(*places)
+    one, other = (np.array([move.old_places, move.new_places]) for move in (first, second))
+    return np.array_equal(one, other)

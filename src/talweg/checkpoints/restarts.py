@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from talweg._core.keras_hooks import keras_private, train_function
-from talweg._core.keras_hooks.held_optimizers import optimizer_of, optimizers_of
+from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg._core.notices import Notices
 from talweg.backend import native
-from talweg.engine.chain.rate import Rate, as_float
+from talweg.engine.chain.rate import Rate, as_float, scheduled
 from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.optimizer import RuleOptimizer
 from talweg.schedules.restarted import Restarted, as_given
@@ -45,7 +45,7 @@ def restore(model: Any, saved: Mapping[str, Starts]) -> None:
 def begin_again(model: Any, optimizer: Any) -> bool:
     """At the count that the optimizer has now. Returns whether it has a schedule."""
     settings = _by_key(optimizer)
-    _set_starts(model, optimizer, {key: each.count for key, each in settings.items()})
+    _set_starts(model, optimizer, {key: each.step for key, each in settings.items()})
     for each in settings.values():
         for inner in without_length(each.schedule):
             if span := inner._span:  # it keeps its length, until `RunLength` lays out the new run
@@ -64,11 +64,11 @@ def go_on(model: Any, optimizer: Any, starts: Starts) -> None:
     _set_starts(model, optimizer, starts)
     rates = (each for each in scheduled_settings(optimizer) if each.name == RATE)
     if spent := next(filter(_is_spent, rates), None):
+        name, now = type(as_given(spent.schedule)).__name__, _value(spent.schedule, spent.step)
         Notices().warn(
-            f"The checkpoint's count of {spent.count:,} has spent the "
-            f"{type(as_given(spent.schedule)).__name__} of {spent.owner.name!r}, which gives a rate "
-            f"of {as_float(spent.schedule(spent.count)):.3g}, so training will change next to "
-            "nothing. Pass `restart_schedule=True` to begin it again."
+            f"The checkpoint's count of {spent.step:,} has spent the {name} of "
+            f"{spent.owner.name!r}, which gives a rate of {now:.3g}, so training will change next "
+            "to nothing. Pass `restart_schedule=True` to begin it again."
         )
 
 
@@ -92,8 +92,7 @@ def _set_starts(model: Any, optimizer: Any, starts: Starts) -> None:
             rate.replace(new)  # an assignment would drop the rate's scale
         else:
             setattr(owner, name, new)
-        if optimizer_of(model) is not None:
-            train_function.renew(model)  # Keras's optimizers tell no compiled step
+        train_function.renew(model)  # Keras's optimizers tell no compiled step
 
 
 def _rates_of(optimizer: Any) -> list[Rate]:
@@ -102,15 +101,19 @@ def _rates_of(optimizer: Any) -> list[Rate]:
 
 def _is_spent(rate: Scheduled) -> bool:
     """Whether it stays far below its peak. `RunLength` lays out anew one that has no length."""
-    count, schedule = rate.count, rate.schedule
+    count, schedule = rate.step, rate.schedule
     start = schedule.start if isinstance(schedule, Restarted) else 0
     if count <= start or without_length(schedule):
         return False
     doublings = [0, *(2**power for power in range((count - start).bit_length() + 1))]
     past = {*np.linspace(start, count, _SAMPLES).astype(int).tolist()}
     past |= {start + steps for steps in doublings if start + steps < count}
-    peak = max(as_float(schedule(step)) for step in past)
-    return all(as_float(schedule(count + steps)) <= _SPENT * peak for steps in doublings)
+    peak = max(_value(schedule, step) for step in past)
+    return all(_value(schedule, count + steps) <= _SPENT * peak for steps in doublings)
+
+
+def _value(schedule: Any, step: int) -> float:
+    return as_float(scheduled(schedule, native.tensor(min(step, np.iinfo("int32").max), "int32")))
 
 
 def _has_own_schedule(rule: Any) -> bool:

@@ -57,7 +57,8 @@ class Scheduled(NamedTuple):
     clock: Clock
 
     @property
-    def count(self) -> int:
+    def step(self) -> int:
+        """What the schedule is given for the next update."""
         return self.clock.count_at(self.clock.position)
 
 

@@ -107,7 +107,7 @@ def origin(tensor: Any) -> tuple[Any, int, list[Any]]:
 
 
 def lookup_table(layer: Any) -> Any:
-    """The TensorFlow table of a `StringLookup` or `IntegerLookup`: a new one for each vocabulary."""
+    """The TensorFlow table of a `StringLookup` or `IntegerLookup`. It is never changed."""
     return layer.lookup_table
 
 
