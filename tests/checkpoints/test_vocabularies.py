@@ -97,10 +97,11 @@ def test_a_run_on_text_resumes_only_with_its_vocabulary(tmp_path):
     ):
         train(other, 2)
     saver.warm_start(other, saver.latest()[0])
-    (unadapted := new_model("")).predict(x, verbose=0)
+    text = keras.ops.convert_to_tensor(x, "string")
+    (unadapted := new_model("")).predict_on_batch(text)
     saver.resume(unadapted)
     for model in (other, unadapted):
-        assert_identical([model.predict(x, verbose=0)], [old.predict(x, verbose=0)])
+        assert_identical([model.predict_on_batch(text)], [old(text)])
 
 
 @pytest.mark.once
@@ -130,9 +131,12 @@ def test_a_vocabulary_is_read_once_and_stays_out_of_deltas(tmp_path, monkeypatch
     lookup = integers(list(range(20_000)))
     model, reads, export = chain(lookup, table(20_001)), [], lookup.lookup_table.export
     monkeypatch.setattr(lookup.lookup_table, "export", lambda: reads.append(1) or export())
-    saver, _ = saved(model, tmp_path, incremental=True, save_format="weights")
+    saver, _ = saved(model, tmp_path, incremental=True)
+    reads.clear()
     with open(saver.save_latest(model, 2).path, "rb") as delta:
-        assert (len(reads), b"19998, 19999" in delta.read()) == (1, False)
+        assert (reads, b"19998" in delta.read()) == ([], False)
+    saver.export(saver.latest()[0], tmp_path / "a.keras")
+    assert_same_outputs(keras.saving.load_model(tmp_path / "a.keras"), model)
     lookup.set_vocabulary(list(range(20_000))[::-1])
     with pytest.raises(ValueError, match="gave the token 0 row 1, and now gives it row 20000"):
         saver.resume(model)
@@ -235,7 +239,7 @@ def on_features(tokens, bins=3, crosses=None):
 def test_the_columns_of_a_feature_space_follow_their_tokens(tmp_path, monkeypatch):
     old, inputs = on_features(OLD), {name: keras.ops.array(SHARED) for name in "abc"}
     for number, save in enumerate([saved, lambda *x: save_as_release_0_2(*x, monkeypatch)]):
-        (saver, candidate), new = save(old, tmp_path / str(number)), on_features([*NEW, 60, 10])
+        (saver, candidate), new = save(old, tmp_path / str(number)), on_features([*NEW, 20, 10])
         saver.warm_start(new, candidate)
         assert_same_outputs(new, old, inputs)
     saver, candidate = saved(on_features(OLD, crosses=[("a", "c")]), tmp_path)

@@ -23,7 +23,7 @@ from talweg.checkpoints import (
     walk,
 )
 from talweg.checkpoints.feeds import Feeds
-from talweg.checkpoints.lookups import Lookup, lookup_layers
+from talweg.checkpoints.lookups import Lookup, lookup_layers, reusing_assets
 from talweg.checkpoints.walk import Recording, borrowed
 from talweg.store.formats.contents import DETAILS, OWN, Contents, json_array, merged_weight
 
@@ -55,7 +55,8 @@ def capture(
 ) -> Contents:
     """The arrays borrow the variables' memory, so they hold only until training goes on."""
     held, lookups = optimizers_of(model), lookup_layers(model)
-    recording = walk.record(model, list(held.values()), not with_optimizer, as_archive, lookups)
+    with reusing_assets(lookups):
+        recording = walk.record(model, list(held.values()), not with_optimizer, as_archive, lookups)
     arrays, weights = recording.arrays, model.weights
     # Among several workers, reading a metric is a collective, and only the first one saves.
     metrics = model.metrics_variables if native.process_count(model) == 1 else []

@@ -2,7 +2,8 @@
 
 import json
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -12,7 +13,7 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from talweg._core.keras_hooks import keras_private
+from talweg._core.keras_hooks import keras_private, patches
 from talweg.store.formats.contents import OWN, Array, json_array
 
 INDEXING = keras.layers.StringLookup, keras.layers.IntegerLookup
@@ -26,6 +27,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 # A layer gets a new table with each vocabulary, so a long one is read out only once.
 _TOKENS_BY_TABLE: "weakref.WeakKeyDictionary[Any, Array]" = weakref.WeakKeyDictionary()
+_ASSETS_BY_TABLE: "weakref.WeakKeyDictionary[Any, dict[str, bytes]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +140,17 @@ def worker_of(layer: Any) -> Any:
     if not isinstance(layer, keras.layers.TextVectorization):
         return layer
     return next(each for each in keras_private.child_layers(layer) if isinstance(each, INDEXING))
+
+
+@contextmanager
+def reusing_assets(layers: list[Any]) -> Iterator[None]:
+    """Keras would list each vocabulary anew for each `.keras` file, in seconds for a long one."""
+    with ExitStack() as hooks:
+        for layer in map(worker_of, layers):
+            if type(layer) in INDEXING:  # a subclass may have other assets
+                files = _ASSETS_BY_TABLE.setdefault(keras_private.lookup_table(layer), {})
+                hooks.enter_context(patches.reusing_assets(layer, files))
+        yield
 
 
 def _is_lookup(layer: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -90,6 +91,20 @@ def noting_store(layer: Any, note: Callable[[Any], None]) -> AbstractContextMana
         save(store)
 
     return _replacing(layer, "save_own_variables", save_own_variables)
+
+
+def reusing_assets(layer: Any, files: dict[str, bytes]) -> AbstractContextManager[None]:
+    """The layer saves these files as its assets. If there are none yet, they become its own."""
+    save = layer.save_assets
+
+    def save_assets(folder: str) -> None:
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        if not files:
+            save(folder)
+            files.update({path.name: path.read_bytes() for path in Path(folder).iterdir()})
+
+    return _replacing(layer, "save_assets", save_assets)
 
 
 def taking_assignments(
