@@ -98,10 +98,9 @@ def test_a_run_on_text_resumes_only_with_its_vocabulary(tmp_path):
         train(other, 2)
     saver.warm_start(other, saver.latest()[0])
     text = keras.ops.convert_to_tensor(x, "string")
-    (unadapted := new_model("")).predict_on_batch(text)
-    saver.resume(unadapted)
+    saver.resume(unadapted := new_model(""))
     for model in (other, unadapted):
-        assert_identical([model.predict_on_batch(text)], [old(text)])
+        assert_identical([model(text)], [old(text)])
 
 
 @pytest.mark.once

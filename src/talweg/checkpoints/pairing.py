@@ -6,8 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg._core.keras_hooks import train_function
-from talweg._core.keras_hooks.held_optimizers import optimizer_of
 from talweg._core.notices import Notices
 from talweg.checkpoints import walk
 from talweg.checkpoints.lookups import INDEXING, Lookup, lookup_layers, worker_of
@@ -29,7 +27,7 @@ class Pairing:
     """
 
     def __init__(self, model: Any, contents: Contents, by_place: bool) -> None:
-        self._model, self.layers = model, lookup_layers(model)
+        self.layers = lookup_layers(model)
         self.ours, self.saved, self.pairs = list[Lookup](), list[Lookup](), dict[int, int]()
         self._unrecorded, self._empty = list[str](), list[int]()
         if not self.layers:
@@ -91,10 +89,6 @@ class Pairing:
             )
         for number in self._empty:
             _give(worker_of(self.layers[number]), self.ours[number].tokens)
-        if self._empty:  # a compiled step has the empty tables built in
-            self._model.predict_function = self._model.test_function = None
-            if optimizer_of(self._model) is not None:
-                train_function.renew(self._model)
 
 
 def _can_take(layer: Any, ours: Lookup, saved: Lookup) -> bool:
