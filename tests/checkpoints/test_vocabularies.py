@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import talweg
-from support.arrays import assert_close, assert_identical, snapshot
+from support.arrays import assert_close, assert_identical, snapshot, to_numpy
 from talweg.callbacks import KeepCheckpoints
 from talweg.checkpoints import ModelSaver, capturing, load_trained
 from talweg.optimizers import Adam
@@ -331,7 +331,9 @@ def test_an_output_layer_with_a_logit_for_each_token_is_pointed_out(tmp_path):
     with pytest.warns(talweg.TalwegWarning, match=rf"\['logits'\] are loaded as they are.*{MOVED}"):
         saver.warm_start(new, candidate)
     saver.warm_start(new, candidate, {"logits": new.layers[0]})
-    assert_close([new(SHARED)[..., [0, 3, 4, 1]]], [old(SHARED)[..., [0, 1, 3, 4]]])
+    assert_close(
+        [to_numpy(new(SHARED))[..., [0, 3, 4, 1]]], [to_numpy(old(SHARED))[..., [0, 1, 3, 4]]]
+    )
 
 
 @pytest.mark.once
@@ -343,7 +345,7 @@ def test_a_square_kernel_moves_by_its_role_or_by_the_given_axis(tmp_path):
     old, x, order = new_model(), np.arange(8.0).reshape(2, 4), [3, 0, 1, 2]
     (saver, candidate), pair = saved(old, tmp_path), (list("abcd"), list("dabc"))
     saver.warm_start(new := new_model(), candidate, {"logits": pair})
-    assert_close([new(x)], [old(x)[:, order]])
+    assert_close([new(x)], [to_numpy(old(x))[:, order]])
     with pytest.raises(ValueError, match=r"could lie along any of the axes \[0, 1\]"):
         saver.warm_start(new, candidate, {"hidden": pair})
     saver.warm_start(new, candidate, {"hidden": (*pair, 0)})
