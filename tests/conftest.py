@@ -23,7 +23,7 @@ from hypothesis import settings
 from support.arrays import ON_CPU
 
 BACKEND = keras.backend.backend()
-SLOW_FOLDERS = {"jax": {"addons", "callbacks", "groups", "missing", "wrappers"}}
+SLOW_FOLDERS = {"jax": {"addons", "callbacks", "groups", "keyed", "missing", "wrappers"}}
 SLOW_FOLDERS["tensorflow"] = SLOW_FOLDERS["jax"] | {"checkpoints", "config", "engine"}
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=8, database=None)

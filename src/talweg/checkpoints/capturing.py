@@ -25,6 +25,7 @@ from talweg.checkpoints import (
 from talweg.checkpoints.feeds import Feeds
 from talweg.checkpoints.lookups import Lookup, lookup_layers, reusing_assets
 from talweg.checkpoints.walk import Recording, borrowed
+from talweg.layers.keyed_embedding import keep_optimizers_true
 from talweg.store.formats.contents import DETAILS, OWN, Contents, json_array, merged_weight
 
 
@@ -37,6 +38,7 @@ def ready(model: Any, with_optimizer: bool) -> None:
     keras_versions.sync_state(model)
     if with_optimizer:
         build_optimizer(model)
+    keep_optimizers_true(model)
 
 
 def ready_to_save(model: Any, with_optimizer: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from talweg.checkpoints.keyed_tables import check_same_keys
 from talweg.checkpoints.moving import assign
 from talweg.checkpoints.walk import borrowed
 from talweg.store.formats.pieces import AnyArray, Array, kept_aside, part_of
@@ -28,6 +29,8 @@ def mean_of(
     soup: Candidate | None = None
     for candidate in candidates:
         load(candidate)
+        if used:
+            check_same_keys(model, mean, (used[0].path, candidate.path))
         trial = _with_one_more(mean, len(used), model)
         if score_fn is not None:
             set_weights(model, trial)

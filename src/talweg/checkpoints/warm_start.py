@@ -10,6 +10,7 @@ from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg.backend import Variable, native
 from talweg.checkpoints import restarts, walk
 from talweg.checkpoints.capturing import locate_weights, ready
+from talweg.checkpoints.keyed_tables import KeyedMoves
 from talweg.checkpoints.loading import Checkpoint, writing_from
 from talweg.checkpoints.matching import matching_layers
 from talweg.checkpoints.moving import Move, Source, assign
@@ -70,12 +71,17 @@ def warm_start(
         checks.reject("restart_schedule", True, "False for a model that is not compiled")
     contents, report = checkpoint.contents, WarmStart()
     planner = Planner(model, contents, vocabularies)
-    sources = _sources(model, contents, planner, report)
+    keys = _saved_keys(model, contents)
+    first_keys = {weight: found[0] for weight, found in keys.items() if found}
+    keyed = KeyedMoves(model, contents, first_keys)
+    sources = _sources(model, contents, keys, planner.plans(first_keys) | keyed.plans, report)
+    report.left = planner.left_in_part | report.left
     if not sources:
         raise ValueError(f"Nothing in {checkpoint.candidate.path!r} fits the model:\n{report}")
     planner.lookups.complete(checkpoint.candidate.path)
     weights = model.weights  # Keras walks the whole model for each read
     with writing_from(checkpoint.candidate.path):
+        keyed.before_loading()
         for place, (key, move) in sources.items():
             # The optimizer's copies follow, so that those of new rows start at their weights.
             assign(weights[place], contents.lazily(key), move)
@@ -86,6 +92,7 @@ def warm_start(
             is_new = np.ones(weights[place].shape[0], "bool")
             is_new[move.new_places] = False
             forgive_rows(weights[place], native.tensor(is_new, "bool"))
+    keyed.after_loading()
     for name, optimizer in optimizers_of(model).items():
         if restart_schedule:
             has_one = restarts.begin_again(model, optimizer)
@@ -98,11 +105,13 @@ def warm_start(
 
 
 def _sources(
-    model: Any, contents: Contents, planner: Planner, report: WarmStart
+    model: Any,
+    contents: Contents,
+    keys: dict[int, list[str]],
+    plans: dict[int, Plan],
+    report: WarmStart,
 ) -> dict[int, Source]:
     """By the weights' places."""
-    keys = _saved_keys(model, contents)
-    plans = planner.plans({weight: found[0] for weight, found in keys.items() if found})
     tables = {id(table) for each in optimizers_of(model).values() for table in _tables_of(each)}
     sources, used = {}, set[str]()
     for place, weight in enumerate(model.weights):
@@ -120,7 +129,6 @@ def _sources(
             else:
                 report.loaded.append(weight.path)
             used |= {each.rpartition("/")[0] for each in keys[id(weight)]}
-    report.left = planner.left_in_part | report.left
     of_weights = _groups_with_weights(contents)
     report.unused = [contents.layer_names[group] for group in of_weights if group not in used]
     return sources

@@ -6,6 +6,7 @@ from typing import Any
 from talweg._core.keras_hooks.watching import own_writes, report_load
 from talweg.checkpoints import optimizers
 from talweg.checkpoints.moving import Source, assign
+from talweg.engine.chain.accumulation import LOG_COUNT
 from talweg.store.formats.contents import Contents
 
 LEFT = "left"
@@ -48,6 +49,8 @@ def load_state(
             else:
                 continue
             loaded += 1
+            if move and not move.axis and slot.name.endswith(LOG_COUNT) and slot.numpy():
+                slot.assign(move.lengths[1] + 1)  # the logged ids are the old rows': so, any row
     report_load(model.weights)
     return f"{loaded} of its {len(now['owners'])} variables loaded"
 

@@ -19,6 +19,7 @@ from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.memory import Array
 from talweg._core.variables import path_of
 from talweg.backend import Tensor, Variable, native
+from talweg.engine.chain.accumulation import LOG_IDS
 from talweg.engine.state.debts import is_of_catch_up
 from talweg.engine.state.following import Follower
 from talweg.engine.state.slots import owners_of
@@ -26,7 +27,6 @@ from talweg.keyed.directory import Directory, lost_rows
 
 BLANK_ROWS = 16
 _ROWS_AT_ONCE = 2**14
-_LOG_OF_IDS = "touched"  # of accumulation: as long as the table, but not by its rows
 _COPY_OF_WEIGHTS = re.compile(r"average|slow|stash|snapshot_\d+")
 
 
@@ -43,7 +43,7 @@ def row_state(optimizer: Any, table: Variable) -> list[tuple[Variable, str]]:
     state = list(optimizer.variables)
     own, unowned = [], []
     for variable, (place, role) in zip(state, owners_of(state, weights), strict=True):
-        if tuple(variable.shape[:1]) == (length,) and role != _LOG_OF_IDS:
+        if tuple(variable.shape[:1]) == (length,) and role != LOG_IDS:
             if place is None:
                 unowned.append((variable, role))
             elif weights[place] is table:

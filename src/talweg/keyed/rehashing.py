@@ -3,13 +3,13 @@
 import numpy as np
 
 from talweg._core.memory import Array
-from talweg.kernels.places import BUCKET, COUNT, FIELDS, HIGH, SEEN
+from talweg.kernels.places import BUCKET, COUNT, HIGH, SEEN
 from talweg.keyed.buckets import buckets_of
 from talweg.keyed.directory import idle_steps_of
 
 
-def rehashed(old: Array, steps: int, capacity: int) -> tuple[Array, Array, Array]:
-    """The new directory, and the old and new rows of the keys in it. The old rows rise.
+def rehashed(old: Array, steps: int, capacity: int) -> tuple[Array, Array]:
+    """The old and the new rows of the keys that find room. The old rows rise.
 
     Strangers are forgotten. The keys that were seen last come first, in case not all find room.
     """
@@ -29,6 +29,4 @@ def rehashed(old: Array, steps: int, capacity: int) -> tuple[Array, Array, Array
             targets[waiting[winners]] = buckets * BUCKET + room[buckets]
             waiting = np.delete(waiting, winners)
     moved = np.flatnonzero(targets >= 0)
-    new = np.zeros((len(room) * BUCKET, len(FIELDS)), "int32")
-    new[targets[moved]] = old[moved]
-    return new, moved, targets[moved]
+    return moved, targets[moved]

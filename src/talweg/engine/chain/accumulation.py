@@ -21,6 +21,8 @@ from talweg.engine.chain.stage import Stage
 from talweg.engine.gradients import Gradient, Pairs, TouchedRows, along_rows, values_of
 from talweg.engine.state.making import Maker, add_integer_a_row
 
+LOG_IDS, LOG_COUNT = "touched", "touches"
+
 
 @dataclass
 class RowLog:
@@ -78,8 +80,8 @@ class Accumulation:
         self.steps, self.sums = steps, sums
         self._logs = {
             id(table): RowLog(
-                add_integer_a_row(maker, table, "touched"),
-                maker.add_slot(table, "touches", shape=(), dtype="int"),
+                add_integer_a_row(maker, table, LOG_IDS),
+                maker.add_slot(table, LOG_COUNT, shape=(), dtype="int"),
             )
             for table in tables
         }
