@@ -304,7 +304,8 @@ def test_workers_that_are_forked_during_a_slow_callback_can_draw(tmp_path):
     program = """
         import time, talweg, keras
         from callbacks.test_data_of_runs import Shuffling, small_model
-        slow = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: time.sleep(0.05))
+        wait = lambda batch, logs: time.sleep(0.05)
+        slow = keras.callbacks.LambdaCallback(on_train_batch_begin=wait)
         model, batches = small_model("sgd"), Shuffling(workers=2, use_multiprocessing=True)
         keeper = talweg.callbacks.KeepCheckpoints("run", "loss")
         keeper.fit(model, batches, epochs=3, callbacks=[slow], verbose=0)

@@ -52,6 +52,13 @@ def test_keras_nested_layers():
     assert inner in model._flatten_layers()
 
 
+def test_keras_notes_a_layer_s_rematerialization():
+    for mode, expected in (("full", True), ("list_of_layers", True), ("activations", False)):
+        with keras.RematScope(mode, layer_names=["named"]):
+            assert keras_private.may_be_recomputed(keras.layers.Identity(name="named")) == expected
+    assert not keras_private.may_be_recomputed(keras.layers.Identity())
+
+
 def test_keras_graph():
     inputs, layer = keras.Input((2,)), keras.layers.Dense(1)
     operation, call, place = layer(inputs)._keras_history

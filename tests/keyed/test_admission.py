@@ -169,6 +169,18 @@ def test_plain_ids_of_any_rank_are_the_same_keys_and_padding_is_masked():
     assert (text.shape, text._keras_mask.shape) == ((None, None, 2), (None, None))
 
 
+def test_no_keys_and_a_single_one():
+    layer = seeded_layer(8)
+    for training in (True, False):
+        assert tuple(layer(talweg.keys([]), training=training).shape) == (0, 3)
+        assert tuple(layer(talweg.keys("a"), training=training).shape) == (3,)
+
+
+def recomputed_layer():
+    with keras.RematScope("full"):
+        return KeyedEmbedding(4, 2)
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
@@ -181,6 +193,7 @@ def test_plain_ids_of_any_rank_are_the_same_keys_and_padding_is_masked():
         (lambda: KeyedEmbedding(4, 2, plain_ids=True)(np.array([2**40])), f"the id {2**40}"),
         (lambda: KeyedEmbedding(4, 2, plain_ids=True)(keras.Input((), dtype="int64")), "int64"),
         (lambda: seeded_layer(4, plain_ids=True).rows_of([2**40]), f"the id {2**40}"),
+        (recomputed_layer, "RematScope"),
         (lambda: KeyedEmbedding(4, 2).usage(), "no table yet"),
         (lambda: seeded_layer(4).evict(None), "Say which keys"),
         (lambda: seeded_layer(4).evict(None, 3, order="count"), "order='count'"),

@@ -11,7 +11,8 @@ from support import catalogue
 from support.arrays import tensor, to_numpy
 from support.keyed import drifting, keyed_model, rows_of, seeded_layer
 from talweg._core import memory
-from talweg.optimizers import AdamW, MovingAverage
+from talweg.keyed import blanks
+from talweg.optimizers import SOAP, AdamW, MovingAverage
 
 pytestmark = pytest.mark.filterwarnings("ignore::talweg.SlowPathWarning")
 
@@ -107,6 +108,23 @@ def test_under_rules_that_see_whole_tensors_a_freed_row_has_an_unused_rows_state
     assert differing() == before / 2 > 0
     layers[0].evict(optimizer, idle_steps=0)
     assert differing() == 0
+
+
+@pytest.mark.once
+def test_state_that_is_not_by_rows_or_not_clearly_the_tables_is_refused():
+    layer, twin, soap, adam = seeded_layer(2), seeded_layer(2), SOAP(), keras.optimizers.Adam()
+    twin.embeddings._path = layer.embeddings.path
+    soap.build([layer.embeddings])
+    adam.build([layer.embeddings, twin.embeddings])
+    before = layer.get_weights()
+    layer(talweg.keys([7]), training=True)
+    for optimizer, message in ((soap, "mixes the rows"), (adam, "Two weights have the path")):
+        with pytest.raises(ValueError, match=message):
+            layer.evict(optimizer, idle_steps=0)
+    assert layer.usage().size == 1
+    blanks.keep_state_true(soap, layer.embeddings, layer._directory)
+    with pytest.warns(talweg.TalwegWarning, match="1 rows keep the state of earlier keys"):
+        layer.set_weights(before)
 
 
 def test_freed_rows_get_new_values_like_the_initializers():

@@ -8,9 +8,10 @@ import pytest
 
 import talweg
 from support.arrays import BACKEND, assert_close, assert_identical, snapshot, to_numpy
-from support.keyed import drifting, keyed_model, rows_of, seeded_layer, vectors_by_key
+from support.keyed import drifting, keyed_model, rows_of, vectors_by_key
 from support.processes import run_python
 from talweg.callbacks import EvictRows, KeepCheckpoints, UseAverages
+from talweg.layers import KeyedEmbedding
 from talweg.optimizers import AdamW, LazyAdam, MovingAverage
 
 X, Y = drifting()
@@ -40,7 +41,7 @@ class Towers(keras.Model):
 
     def __init__(self):
         super().__init__()
-        self.users, self.items = seeded_layer(64, name="users"), seeded_layer(64, name="items")
+        self.users, self.items = (KeyedEmbedding(64, 3, name=n) for n in ("users", "items"))
 
     def call(self, users):
         return self.users(users)
@@ -54,7 +55,9 @@ def test_keys_are_admitted_where_keras_passes_no_training_flag_but_not_by_a_froz
     model, keys = Towers(), talweg.keys(range(40))
     model.compile(LazyAdam())
     held_out = keys[20:], keys[20:]
-    model.fit(keys[:8], keys[8:20][:8], 4, validation_data=held_out, verbose=0)
+    model.fit(
+        keys[:8], keys[8:16], 4, validation_data=held_out, callbacks=[EvictRows(1)], verbose=0
+    )
     model.predict(keys, verbose=0)
     assert sorted(vectors_by_key(model.users)) == list(range(8))
     assert sorted(vectors_by_key(model.items)) == list(range(8, 16))

@@ -7,9 +7,11 @@ import keras
 
 from talweg._core import checks
 from talweg._core.building import build_optimizer
+from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
+from talweg.kernels.places import STEPS
 from talweg.keyed.eviction import Eviction
-from talweg.layers.keyed_embedding import KeyedEmbedding, keyed_layers
+from talweg.layers.keyed_embedding import KeyedEmbedding
 
 _LOGGED = ("size", "admitted", "refused", "evicted")
 
@@ -61,14 +63,15 @@ class EvictRows(keras.callbacks.Callback):
         self._wanted = layers
 
     def _layers(self, model: Any) -> list[KeyedEmbedding]:
-        layers = keyed_layers(model)
+        layers = [x for x in keras_private.all_layers(model) if isinstance(x, KeyedEmbedding)]
         names = [layer.name for layer in layers]
         if not layers:
             raise ValueError(f"EvictRows finds no `KeyedEmbedding` in the model {model.name!r}.")
         for each in self._wanted or ():
             if each not in (*names, *layers):
                 checks.reject("layers", each, f"among the model's keyed tables, {names}")
-        return [x for x in layers if not self._wanted or {x, x.name} & set(self._wanted)]
+        wanted = self._wanted or layers
+        return [x for x in layers if x.built and (x in wanted or x.name in wanted)]
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._stride = self.model.steps_per_execution
@@ -77,11 +80,10 @@ class EvictRows(keras.callbacks.Callback):
         # By the batch's number alone, so that a resumed run evicts where an unbroken one does.
         if batch % self.every >= self._stride or not (model := self.model).built:
             return
-        build_optimizer(model)
-        optimizers = list(optimizers_of(model).values())
         for layer in self._layers(model):
-            if layer.trainable:
-                layer._evict(optimizers, self._eviction)
+            if layer.trainable and layer._directory.read_tallies()[STEPS]:
+                build_optimizer(model)  # on TensorFlow, its loaded state may be waiting for that
+                layer._evict(list(optimizers_of(model).values()), self._eviction)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         layers = self._layers(self.model)

@@ -17,6 +17,7 @@ from talweg._core import memory
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.watching import own_writes
 from talweg._core.memory import Array
+from talweg._core.notices import Notices
 from talweg._core.variables import path_of
 from talweg.backend import Tensor, Variable, native
 from talweg.engine.chain.accumulation import LOG_IDS
@@ -48,6 +49,11 @@ def row_state(optimizer: Any, table: Variable) -> list[tuple[Variable, str]]:
                 unowned.append((variable, role))
             elif weights[place] is table:
                 own.append((variable, role))
+    if mixed := [v.path for v, _ in own if v.shape != table.shape and length in v.shape[1:]]:
+        raise ValueError(
+            f"The optimizer's {mixed[0]!r} mixes the rows of {path_of(table)!r}, so none can be "
+            "reset alone. For `SOAP`, keep `max_precondition_dim` below the table's capacity."
+        )
     # Keras's Adafactor does not name its state after its weights, but creates it in their order.
     alike = [weight is table for weight in weights if tuple(weight.shape[:1]) == (length,)]
     if len(unowned) % len(alike):
@@ -88,8 +94,11 @@ class _StateKeeper:
     def __init__(self, optimizer: Any, table: Variable, directory: Directory) -> None:
         self._counter = keras_private.call_counter(optimizer)
         self._table, self._directory = table, directory
-        # A row that is set is forgiven its debts anyway.
-        self._state = [s for s in row_state(optimizer, table) if not is_of_catch_up(s[1])]
+        self._obstacle = None
+        try:  # a row that is set is forgiven its debts anyway
+            self._state = [s for s in row_state(optimizer, table) if not is_of_catch_up(s[1])]
+        except ValueError as error:  # which matters only once a row changes hands
+            self._state, self._obstacle = [], str(error)
         self._before_fill: Array | None = None
         self._follower = Follower(self, [directory.places], [[v for v, _ in self._state]])
 
@@ -108,6 +117,8 @@ class _StateKeeper:
         if is_whole and self._before_fill is not None:
             old = self._before_fill
         rows, self._before_fill = lost_rows(old, new), None
+        if len(rows) and self._obstacle:
+            Notices().warn(f"{len(rows):,} rows keep the state of earlier keys. {self._obstacle}")
         for variable, role in self._state if len(rows) else ():
             blank, is_copy = _last_rows(variable)[0], _COPY_OF_WEIGHTS.fullmatch(role)
             pieces = (

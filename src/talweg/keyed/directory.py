@@ -76,7 +76,8 @@ class Directory(Watcher):
 
     def rows_of(self, keys: Tensor) -> Tensor:
         """Of keys of shape `(n, 2)`; -1 for those without one."""
-        length = keys.shape[0]
+        if (length := keys.shape[0]) == 0:
+            return keys[:, 0]
         if not isinstance(length, int) or length <= _KEYS_AT_ONCE or native.is_tracing():
             return buckets.rows_of(self.places, keys)
         starts = range(0, length, _KEYS_AT_ONCE)

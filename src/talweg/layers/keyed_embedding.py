@@ -65,6 +65,11 @@ class KeyedEmbedding(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
+        if keras_private.may_be_recomputed(self):
+            raise ValueError(
+                f"{self.name!r} is created in a `RematScope`, which would count its keys twice. "
+                "Put only the layers after it in that scope."
+            )
         self.capacity = checks.integer("capacity", capacity, 1)
         self.output_dim = checks.integer("output_dim", output_dim, 1)
         self.admit_after = checks.integer("admit_after", admit_after, 1)
@@ -127,7 +132,7 @@ class KeyedEmbedding(keras.layers.Layer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         keys, shape = self._flat_keys(inputs)
         may_admit = self.trainable and (native.may_train() if training is None else training)
-        rows = self._admitted(keys, training) if may_admit else None
+        rows = self._admitted(keys, training) if may_admit and keys.shape[0] != 0 else None
         if rows is None:
             is_key = None if self._padding is None else is_no_padding(keys, self._padding)
             rows = self._directory.or_shared(self._directory.rows_of(keys), is_key)

@@ -95,6 +95,13 @@ def child_layers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
+def may_be_recomputed(layer: Any) -> bool:
+    """Whether a `RematScope` may have the backward pass call it again."""
+    scope = layer._remat_mode
+    is_listed = scope and scope.mode == "list_of_layers" and layer.name in scope.layer_names
+    return bool(is_listed or (scope and scope.mode in ("full", "larger_than")))
+
+
 def takes_decay(optimizer: Any, variable: Variable) -> bool:
     """False for one that a Keras optimizer's `exclude_from_weight_decay` has spared."""
     return bool(optimizer._use_weight_decay(variable))
