@@ -43,6 +43,10 @@ class Towers(keras.Model):
         super().__init__()
         self.users, self.items = (KeyedEmbedding(64, 3, name=n) for n in ("users", "items"))
 
+    def build(self, shape):
+        self.users.build()
+        self.items.build()
+
     def call(self, users):
         return self.users(users)
 
