@@ -44,9 +44,6 @@ def contenders(rate, lazy=False):
     def ours(cls, **arguments):
         return lambda model, **settings: cls(lazy=lazy, **arguments, **settings)
 
-    def averaged(model, **settings):
-        return optimizers.ExponentialMovingAverage(optimizers.AdamW(lazy=lazy, **settings))
-
     first = {"learning_rate": rate, "beta_1": 0.9, "beta_2": 0.95, "weight_decay": 0.1}
     entries = {"Keras AdamW": (lambda model, **settings: keras.optimizers.AdamW(**settings), first)}
     if lazy:
@@ -56,10 +53,7 @@ def contenders(rate, lazy=False):
     else:
         entries["Muon"] = muon, first
         entries["SOAP"] = ours(optimizers.SOAP, max_precondition_dim=256), first
-    return entries | {
-        "AdamW, cautious": (ours(optimizers.AdamW, cautious=True), first),
-        "AdamW, averaged": (averaged, first),
-    }
+    return entries
 
 
 def movielens(full_size):

@@ -32,18 +32,14 @@ def trainer(task, name, settings):
     """Compiles once; each run starts from its seed's weights and from fresh optimizer state."""
     import keras
 
-    import talweg
-
     model = task.compiled_for(name, settings)
     optimizer = model.optimizer
     optimizer.build(model.trainable_variables)
     fresh_state = [np.array(variable.numpy()) for variable in optimizer.variables]
 
     def validation_loss():
-        averages = isinstance(optimizer, talweg.optimizers.AveragedOptimizerWrapper)
-        callbacks = [talweg.callbacks.UseAverages()] * averages
         size = len(task.validation[1])
-        logs = model.evaluate(*task.validation, size, 0, callbacks=callbacks, return_dict=True)
+        logs = model.evaluate(*task.validation, size, 0, return_dict=True)
         return np.nan_to_num(logs["loss"], nan=1e9)
 
     def curve(rate, length, seed):

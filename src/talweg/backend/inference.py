@@ -108,6 +108,10 @@ def integer_rows_dtype(dtype: str, stand_in: str) -> str:
     return dtype
 
 
+def read_rows(variable: Variable, ids: Tensor) -> Tensor:
+    return ops.take(variable, ids, axis=0)
+
+
 def lookup(table: Variable, ids: Tensor) -> Tensor:
     return ops.take(table, ids, axis=0)
 
