@@ -38,7 +38,7 @@ def make_model(kind, capacity):
     inputs = keras.Input(() if kind == "plain" else (2,), dtype="int32")
     hidden = keras.layers.Dense(64, activation="relu")(table(inputs))
     model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
-    model.compile(talweg.optimizers.Adagrad(0.01, lazy=True, rowwise=True), "mse")
+    model.compile(talweg.optimizers.Adagrad(0.01, 0, lazy=True, rowwise=True), "mse")
     return model, table
 
 
@@ -55,7 +55,8 @@ def run_keras(kind, capacity):
     y = np.random.default_rng(0).normal(size=(STEPS * BATCH, 1)).astype("float32")
     if kind != "no kernel":  # else it would take minutes
         filling = np.arange(capacity * 3 // 5)
-        model.fit(as_input(filling), np.zeros(len(filling)), 8 * BATCH, shuffle=False, verbose=0)
+        targets = np.resize(y, (len(filling), 1))
+        model.fit(as_input(filling), targets, 8 * BATCH, shuffle=False, verbose=0)
         move_to_huge_pages(model, as_input(np.resize(filling, len(y))), y)
     for ids in epochs_of_ids(capacity):
         if kind != "plain":
