@@ -1,5 +1,6 @@
 """Deltas, with plain arrays standing in for models."""
 
+import pickle
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -12,7 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from support.stores import Store, on_disk
-from talweg.store.formats import opening
+from talweg.store.files import CheckpointError
+from talweg.store.formats import kept_hashes, opening, pieces
 from talweg.store.formats.baseline import MOST_DELTAS
 from talweg.store.formats.contents import Contents
 from talweg.store.formats.hashing import row_hashes
@@ -59,8 +61,8 @@ def test_any_flipped_bit_and_any_two_flipped_signs_change_a_row_s_hash(width, dt
 
 def test_threads_and_machine_code_give_numpy_s_hashes_of_small_pieces():
     table = np.random.default_rng(0).random((70_001, 70), "float32")
-    pieces = np.concatenate([row_hashes(piece) for piece in np.array_split(table, 50)])
-    assert np.array_equal(row_hashes(table), pieces)
+    joined = np.concatenate([row_hashes(piece) for piece in np.array_split(table, 50)])
+    assert np.array_equal(row_hashes(table), joined)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,30 @@ def test_the_chain_and_the_disk_stay_bounded(touched, same_rows, mean_share, tmp
         assert sum(path.stat().st_size for path in chain) < 1.8 * table.nbytes
     assert np.mean(sizes) < mean_share * table.nbytes
     assert series.read(saved) == frozen({"table": table})
+
+
+def test_the_hashes_of_many_rows_lie_in_a_file_and_give_the_same_deltas(tmp_path, monkeypatch):
+    def sizes_of_chain(folder):
+        series, table = Series(tmp_path / folder), np.zeros((10_000, 8), "float32")
+        for step in range(4):
+            table[step::997] += 1
+            series = Series(tmp_path / folder) if step == 3 else series
+            saved = series.save({"table": table}, step)
+            assert series.read(saved) == frozen({"table": table})
+        return [path.stat().st_size for path in series.chain(saved)]
+
+    expected = sizes_of_chain("memory")
+    monkeypatch.setattr(kept_hashes, "MOST_IN_MEMORY", 100)
+    for module in (kept_hashes, pieces):
+        monkeypatch.setattr(module, "PIECE_SIZE", 4000)
+    assert sizes_of_chain("file") == expected
+    kept = kept_hashes.KeptHashes(1000)
+    kept.replace(990, np.arange(10, dtype="uint64"))
+    assert np.concatenate(list(pickle.loads(pickle.dumps(kept)).pieces())).sum() == 45
+    fresh = Series(tmp_path / "no room")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(CheckpointError, match="TMPDIR"):
+        fresh.save({"table": np.zeros((10_000, 8), "float32")}, 0)
 
 
 @pytest.mark.parametrize("reopens", [False, True])

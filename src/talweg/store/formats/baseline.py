@@ -1,6 +1,6 @@
 """What a chain of checkpoints holds, by hashes, and which of its links the next should rest on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -9,8 +9,9 @@ import numpy as np
 from talweg.store.formats import hdf5
 from talweg.store.formats.contents import Array, Contents
 from talweg.store.formats.delta_file import IDS, ROWS, WHOLE, Chain, Delta, listing_of
-from talweg.store.formats.hashing import digest_of_hashes, hash_count, hashes_in_pieces, row_hashes
-from talweg.store.formats.pieces import AnyArray, rows_at
+from talweg.store.formats.hashing import digest_of_hashes, hash_count, hashes_in_pieces
+from talweg.store.formats.kept_hashes import KeptHashes
+from talweg.store.formats.pieces import AnyArray, rows_at, spans_of
 
 MOST_DELTAS = 16
 MOST_BYTES = 0.75
@@ -32,17 +33,31 @@ class Track(NamedTuple):
     """One array as it was last saved. `changed_in` is the place of the link with each row."""
 
     form: tuple[Any, ...]
-    hashes: Array
+    hashes: KeptHashes
     changed_in: Array
+
+    def changed_after(self, place: int) -> Iterator[tuple[int, Array]]:
+        """Flags for the rows, in pieces, each with its first row."""
+        return ((span.start, self.changed_in[span] > place) for span in spans_of(self.changed_in))
+
+    def count_changed_after(self, place: int) -> int:
+        return sum(int(np.count_nonzero(flags)) for _, flags in self.changed_after(place))
 
 
 def _form(array: AnyArray) -> tuple[Any, ...]:
     return array.shape, array.dtype
 
 
+def _hashes_of(array: AnyArray) -> KeptHashes:
+    kept = KeptHashes(hash_count(array))
+    for span, hashes in hashes_in_pieces(array):
+        kept.replace(span.start or 0, hashes)
+    return kept
+
+
 @dataclass(frozen=True)
 class Baseline:
-    """It takes 9 bytes for each row. Without links, the next save is a base."""
+    """Without links, the next save is a base."""
 
     links: Sequence[Link]
     tracks: dict[str, Track]
@@ -52,7 +67,7 @@ class Baseline:
         tracks = {}
         for key in chain.contents.essential_keys():
             array = chain.contents.lazily(key)
-            hashes = row_hashes(array)
+            hashes = _hashes_of(array)
             changed_in = np.zeros(len(hashes), "uint8")
             for place, delta in enumerate(chain.deltas, start=1):
                 if WHOLE + key in delta:
@@ -81,19 +96,18 @@ class Baseline:
         array, track = contents.arrays[key], self.tracks.get(key)
         if track is None or track.form != _form(array):
             changed_in = np.full(hash_count(array), len(self.links), "uint8")
-            return Track(_form(array), row_hashes(array), changed_in)
+            return Track(_form(array), _hashes_of(array), changed_in)
         for span, hashes in hashes_in_pieces(array):
-            track.changed_in[span][hashes != track.hashes[span]] = len(self.links)
-            track.hashes[span] = hashes
+            track.changed_in[span][track.hashes.replace(span.start or 0, hashes)] = len(self.links)
         return track
 
     def digests(self) -> dict[str, str]:
         """`Contents.digests` of what was last compared, without another pass."""
-        return {key: digest_of_hashes([track.hashes]) for key, track in self.tracks.items()}
+        return {key: digest_of_hashes(track.hashes.pieces()) for key, track in self.tracks.items()}
 
     def _costs(self, array: Array, track: Track) -> Array:
         """For each link, the bytes that a delta on it needs for this array."""
-        counts = [np.count_nonzero(track.changed_in > place) for place in range(len(self.links))]
+        counts = [track.count_changed_after(place) for place in range(len(self.links))]
         row_size = array.nbytes // len(track.hashes) + _ID_SIZE
         return np.array([min(count * row_size, array.nbytes) for count in counts], "int64")
 
@@ -118,12 +132,12 @@ def _delta(contents: Contents, tracks: dict[str, Track], place: int) -> Delta:
 
     def changes_of(key: str) -> dict[str, AnyArray]:
         array, track = contents.arrays[key], tracks[key]
-        is_changed = track.changed_in == place
-        if not (count := np.count_nonzero(is_changed)):
+        if not (count := track.count_changed_after(place - 1)):
             return {}
         if count * (array.nbytes // len(track.hashes) + _ID_SIZE) >= array.nbytes:
             return {WHOLE + key: array}
-        ids = np.flatnonzero(is_changed).astype(np.min_scalar_type(len(array)))
+        pieces = [np.flatnonzero(flags) + start for start, flags in track.changed_after(place - 1)]
+        ids = np.concatenate(pieces).astype(np.min_scalar_type(len(array)))
         return {ROWS + key: rows_at(array, ids), IDS + key: ids}
 
     datasets = {name: array for key in tracks for name, array in changes_of(key).items()}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from functools import partial
 
+from talweg.store.files import CheckpointError
 from talweg.store.folder import Folder
 from talweg.store.formats import keras_file
 from talweg.store.formats.baseline import Baseline, Link
@@ -43,7 +44,13 @@ class Deltas(WholeFiles):
         with self._folder.reading() as view:
             baseline = self._baselines.pop(series, None) or self._found(view, *series)
             usable = self._usable_links(view, baseline)
-        following, delta = baseline.plan(contents, usable)
+        try:
+            following, delta = baseline.plan(contents, usable)
+        except OSError as error:
+            raise CheckpointError(
+                f"Could not keep the rows' hashes in a temporary file: {error}. Set `TMPDIR` to a "
+                "folder with room. The checkpoints are as they were."
+            ) from error
         contents.known_digests.update(following.digests())
         delta = delta.detached() if delta and detach else delta
         write_base = None if delta else super().prepare(contents, name, detach)
