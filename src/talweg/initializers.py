@@ -11,7 +11,7 @@ from keras import initializers
 from talweg._core import checks, memory
 from talweg._core.memory import Array
 from talweg._core.serialization import register
-from talweg.backend import Tensor, native
+from talweg.backend import Tensor, Variable, native, processes
 
 __all__ = ["InChunks"]
 
@@ -24,7 +24,8 @@ class InChunks(initializers.Initializer):
     """Fills a weight a few rows at a time, so that building it takes no memory but its own.
 
     Keras's random initializers need three to four times the size of their weight. With this one
-    around them, the entries have the same distribution, but other values.
+    around them, the entries have the same distribution, but other values. Under a JAX
+    distribution, each process draws only its own rows.
 
     Args:
         initializer: An initializer that draws each entry by itself, or the name of one. Each chunk
@@ -43,21 +44,47 @@ class InChunks(initializers.Initializer):
         if initializer is None or is_array or isinstance(self.initializer, _OF_WHOLE_MATRICES):
             checks.reject("initializer", initializer, "one that draws each entry by itself")
 
-    def __call__(self, shape: Any, dtype: str | None = None) -> Tensor:
+    def __call__(self, shape: Any, dtype: str | None = None, layout: Any = None) -> Tensor:
         shape, dtype = tuple(shape), keras.backend.standardize_dtype(dtype)
+        if layout is not None and shape:
+            return processes.laid_out(shape, dtype, layout, self._fill_shards)
         if math.prod(shape) <= _ENTRIES_AT_ONCE:
             return self.initializer(shape, dtype=dtype)
         with native.eagerly():
             result = keras.Variable("zeros", shape, dtype, trainable=False, name="chunks")
             with memory.assigning(result) as rows:
-                for start, chunk in self._chunks(shape, dtype):
+                for start, chunk in self._chunks(shape, dtype, [range(len(rows))]):
                     rows[start : start + len(chunk)] = chunk[: len(rows) - start]
             return native.read(result)
 
-    def _chunks(self, shape: tuple[int, ...], dtype: str) -> Iterator[tuple[int, Array]]:
+    def _fill_shards(self, result: Variable) -> Array:
+        """With the values of one device. Returns some that all processes must agree on."""
+        shape = tuple(result.shape)
+        with memory.assigning_own_shards(result) as shards:
+            spans = [range(start[0], start[0] + len(shard)) for start, shard in shards]
+            for top, chunk in self._chunks(shape, result.dtype, [range(1), *spans]):
+                if top == 0:
+                    first_row: Array = chunk[0].copy()
+                for (start, shard), span in zip(shards, spans, strict=True):
+                    first, end = max(top, span.start), min(top + len(chunk), span.stop)
+                    own = [slice(at, at + n) for at, n in zip(start, shard.shape, strict=True)]
+                    if first < end:
+                        values = chunk[first - top : end - top, *own[1:]]
+                        shard[first - span.start : end - span.start] = values
+        return first_row
+
+    def _chunks(
+        self, shape: tuple[int, ...], dtype: str, wanted: list[range]
+    ) -> Iterator[tuple[int, Array]]:
+        """Those that have any of the wanted rows, each with the number of its first."""
+        if math.prod(shape) <= _ENTRIES_AT_ONCE:
+            yield 0, memory.on_host(native.tensor(self.initializer(shape, dtype=dtype), dtype))
+            return
         own_shape = (max(_ENTRIES_AT_ONCE // math.prod(shape[1:]), 1), *shape[1:])
         starts, first = range(0, shape[0], own_shape[0]), None
         for start, draw in zip(starts, self._draws(shape, own_shape), strict=False):
+            if not any(span.start < start + own_shape[0] and start < span.stop for span in wanted):
+                continue
             chunk = memory.on_host(native.tensor(draw(own_shape, dtype=dtype), dtype))
             if first is None:
                 first = chunk

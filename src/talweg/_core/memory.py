@@ -10,7 +10,8 @@ import numpy as np
 
 from talweg._core.keras_hooks.callers import running_fits
 from talweg._core.keras_hooks.watching import filling, own_writes
-from talweg.backend import Tensor, Variable, native
+from talweg.backend import Tensor, Variable, native, processes
+from talweg.backend.process_protocol import WritableShard
 from talweg.backend.scopes import current_stateless_scope
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -31,12 +32,16 @@ def on_host(x: Tensor) -> Array:
     return np.asarray(native.host_bytes(x).view(dtype).reshape(tuple(x.shape)))
 
 
+def _is_in_fit() -> bool:
+    return any(True for _ in running_fits())
+
+
 def memory_of(variable: Variable) -> Array | None:
     """`Backend.own_memory`, where that is worth it. Nobody hears of what is written there."""
     if not is_worth_it(variable):
         return None
     with own_writes():
-        memory: Array | None = native.own_memory(variable, any(True for _ in running_fits()))
+        memory: Array | None = native.own_memory(variable, _is_in_fit())
     return memory
 
 
@@ -49,6 +54,17 @@ def assigning(variable: Variable) -> Iterator[Array]:
     else:
         with filling(variable):
             yield np.asarray(memory_of(variable))
+
+
+@contextmanager
+def assigning_own_shards(variable: Variable) -> Iterator[list[WritableShard]]:
+    """`assigning`, for a variable that is spread over several processes."""
+    with (
+        filling(variable),
+        own_writes(),
+        processes.writing_own_shards(variable, _is_in_fit()) as own,
+    ):
+        yield own
 
 
 def overwrite(copy: Variable, value: Tensor) -> None:

@@ -145,22 +145,6 @@ def share_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: there are no replicas."""
 
 
-def is_chief(model: Any) -> bool:
-    return True
-
-
-def process_count(model: Any) -> int:
-    return 1
-
-
-def is_split_among_processes(variable: Variable) -> bool:
-    return False
-
-
-def wait_for_workers(model: Any) -> None:
-    """Nothing to do: there are no other workers."""
-
-
 def may_train() -> bool:
     return False
 

@@ -1,7 +1,7 @@
 """What talweg asks of a back end."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -24,6 +24,35 @@ OTHER_USE = (
     "sample them with `talweg.layers.SampledSoftmax`, called with `training=True`."
 )
 CAST_WHOLE = "mixed precision casts it whole for each lookup. Create it with `autocast=False`."
+
+
+class JoinedRows(Protocol):
+    """The merged rows of several like tables, end to end."""
+
+    ids: Tensor
+    gradient: Tensor
+
+    def read(self, column: Sequence[Variable]) -> Tensor:
+        """From one variable for each table."""
+
+    def write(self, column: Sequence[Variable], values: Tensor, old: Tensor) -> None:
+        """`old` is what `read` gave."""
+
+    def for_each_row(self, of_tables: Tensor) -> Tensor:
+        """From a matrix with a row for each table."""
+
+
+class TableJoiner(Protocol):
+    """Where each operation is a launch of its own, tables should share as many as they can."""
+
+    def merge(self, gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
+        """`Backend.merge_rows` for several tables at once."""
+
+    def kind_of(self, table: Variable) -> Hashable | None:
+        """Only tables of one kind can be joined, and none whose kind is None."""
+
+    def join(self, gradients: Sequence[IdsAndValues], row_counts: list[int]) -> JoinedRows:
+        """The gradients are merged already."""
 
 
 class FusedJob(NamedTuple):
@@ -320,18 +349,6 @@ class Backend(Protocol):
 
     def share_rows(self, tables: Sequence[Variable]) -> None:
         """Have replicas exchange these tables' touched rows, if they would not by themselves."""
-
-    def is_chief(self, model: Any) -> bool:
-        """Whether this is the process that writes for all that train the model."""
-
-    def process_count(self, model: Any) -> int:
-        """How many train the model."""
-
-    def is_split_among_processes(self, variable: Variable) -> bool:
-        """Whether this process cannot read all of it without the others."""
-
-    def wait_for_workers(self, model: Any) -> None:
-        """Return once every process that trains the model has come here."""
 
     def across_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
         """Run `action` once for all replicas, on the sum of their gradients."""

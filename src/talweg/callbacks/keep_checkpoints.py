@@ -10,9 +10,10 @@ import keras
 from talweg._core import checks
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.callers import running_fit
+from talweg.backend import processes
 from talweg.callbacks.direction import AutoModeSaver
-from talweg.callbacks.preemption import Ending, Preemption
-from talweg.checkpoints import ModelSaver
+from talweg.callbacks.preemption import Preemption
+from talweg.checkpoints import ModelSaver, teams
 from talweg.checkpoints.loading import Checkpoint
 from talweg.checkpoints.saver import checked_score
 from talweg.checkpoints.saves_in_fit import SavesInFit
@@ -25,8 +26,11 @@ from talweg.resuming.best import end_on_best
 from talweg.resuming.phases import Phase, progress_of
 from talweg.resuming.run import Run
 from talweg.resuming.script import Script
+from talweg.resuming.signals import Ending
 from talweg.resuming.starting import start
 from talweg.resuming.validation import Validation
+from talweg.resuming.workers import Workers
+from talweg.store.team import Team
 from talweg.wrappers.nesting import find, innermost
 
 
@@ -182,6 +186,9 @@ class KeepCheckpoints(keras.callbacks.Callback):
         callback of your own is restored if it has the methods `get_state()` and `set_state(state)`.
         Its state may hold numbers, strings, arrays, lists, tuples and dictionaries.
 
+        Under `jax.distributed` or `torch.distributed`, every worker makes the same call. Each takes
+        its share of a batch of arrays, and all save and stop together.
+
         Args:
             model: A compiled Keras model.
             x: The data, of any kind that `model.fit` takes.
@@ -202,6 +209,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
             stopped. It is empty for a phase that another has followed.
         """
         check_model(model)
+        if self.background:
+            teams.refuse_shards(model, "`background=True`", "Use `incremental=True` to save sooner")
         if not self._keeps_latest:
             raise ValueError("`fit` goes on from the latest checkpoint. Received: keep_latest=0")
         if checks.flag("restore_best", restore_best) and not self._ranks:
@@ -214,16 +223,23 @@ class KeepCheckpoints(keras.callbacks.Callback):
         }
         given = with_defaults(fit_arguments) | own
         asked, listed = Phase.named(phase), other_callbacks(fit_arguments, self)
-        self._preemption.requested, self.saver._writer.verbose = False, given["verbose"]
+        verbose = given["verbose"] if processes.is_chief(model) else 0
+        self._preemption.requested, self.saver._writer.verbose = False, verbose
         with ExitStack() as cleanup:
-            # Before any worker is forked, so that a signal spares it.
-            self._ending = ending = Ending()
+            # Before any process is forked to read data, so that a signal spares it.
+            self._ending = ending = Ending(is_shared=processes.count(model) > 1)
             cleanup.callback(self._end_run, model, ending)
+            workers = Workers(model, ending)
             feed = feed_for(model, x, y, asked.seed_from(own["seed"]), fit_arguments)
-            validation = Validation.taken_from(fit_arguments, validate_every)
+            validation = Validation.taken_from(fit_arguments, validate_every).among(workers)
+            if workers.shares:
+                feed.share_out(workers.shares)
+                cleanup.enter_context(workers.shares.fed_as_they_are())
             self._always_validates = validation.epochs == 1
-            params = {"epochs": given["epochs"], "verbose": given["verbose"]}
-            run = Run(model, feed, validation, listed, self, self._save_within_epoch, **params)
+            params = {"epochs": given["epochs"], "verbose": verbose}
+            run = Run(
+                model, feed, validation, workers, listed, self, self._save_within_epoch, **params
+            )
             self._script = script = self._script_of(model, settings.of_run(given, run))
             opened = cleanup.enter_context(ExitStack())
             run.phase, run.epoch = asked, given["initial_epoch"]
@@ -232,9 +248,13 @@ class KeepCheckpoints(keras.callbacks.Callback):
             self._count_from(run.phase, run.batches)
             if getattr(x, "workers", 0):  # they would keep what Keras peeks at, to serve it again
                 keras_private.build_as_fit_would(model, feed.sample())
+            workers.agree()
             self._end_if_signalled()  # there is nothing new to save yet
             self._run, fit_arguments["initial_epoch"] = run, epoch
             history = model.fit(x, callbacks=run, shuffle=False, **fit_arguments)
+            with workers.team.together():
+                self._saves.wait()
+            workers.agree()
         ending.deliver()
         if not find(model.optimizer, RowAwareOptimizer):  # which warns by itself
             warn_of_pending(held(innermost(model.optimizer)[0]).stage)
@@ -266,7 +286,12 @@ class KeepCheckpoints(keras.callbacks.Callback):
             run_state=run and run.state(),
             in_background=self.background,
             best_weights_only=self.best_weights_only,
+            team=self._team(),
         )
+
+    def _team(self) -> Team:
+        """A plain callback may have been given to the first worker alone."""
+        return self._run.workers.team if self._run else Team()
 
     def _save_within_epoch(self, logs: dict[str, Any] | None = None) -> None:
         score = None if logs is None else self._score_in(logs)
@@ -296,13 +321,14 @@ class KeepCheckpoints(keras.callbacks.Callback):
 
     def _end_if_signalled(self) -> None:
         if self._ending and self._ending.received:
-            self._saves.wait()
-            if run := self._run:
-                where = f"batch {run.place.batch} of " if run.place.batch else ""
-                run.say(
-                    f"{self._ending.received.name}: saved {self.saver.latest()[0].path!r}, after "
-                    f"{where}epoch {run.epoch + 1}. Run the script again to go on."
-                )
+            with self._team().together():
+                self._saves.wait()
+                if run := self._run:
+                    where = f"batch {run.place.batch} of " if run.place.batch else ""
+                    run.say(
+                        f"{self._ending.received.name}: saved {self.saver.latest()[0].path!r}, "
+                        f"after {where}epoch {run.epoch + 1}. Run the script again to go on."
+                    )
             self._ending.deliver()
 
     def _settle_ranking(self, logs: Any) -> None:
@@ -319,6 +345,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._epoch_cut_short = self._is_validating = False
         if self._run is None:
+            teams.refuse_shards(self.model, "The plain callback", "Use `KeepCheckpoints.fit`")
             self._phase.refuse_training_without_name(self.saver.dir)
             self._ending, self.saver._writer.verbose = None, (self.params or {}).get("verbose", 1)
             if self._script is None or self._script.model is not self.model:
@@ -341,6 +368,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
             return bool(period and self._batches // period > before // period)
 
         if run := self._run:
+            run.workers.agree(run.feed.has_more(batch + 1))
             run.batches, run.is_validation_due = self._batches, is_due(run.validation.every)
             is_wanted = run.is_validation_due or is_due(self._period) or self.preempted
             # After the last batch, and when a callback stops the run, the epoch's own save follows.
@@ -370,6 +398,8 @@ class KeepCheckpoints(keras.callbacks.Callback):
         self._is_validating = False
         if self._epoch_cut_short:
             return
+        if self._run:
+            self._run.workers.agree()
         self._epochs, logs = epoch + 1, logs or {}
         score = self._score_in(logs)
         roles = ["latest"] if score is None else ["latest", "best"]

@@ -11,7 +11,7 @@ from talweg._core import keras_versions
 from talweg._core.building import build_optimizer
 from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
-from talweg.backend import Variable, native
+from talweg.backend import Variable, processes
 from talweg.checkpoints import (
     lora,
     manifest,
@@ -27,6 +27,7 @@ from talweg.checkpoints.lookups import Lookup, lookup_layers, reusing_assets
 from talweg.checkpoints.walk import Recording, borrowed
 from talweg.layers.keyed_embedding import keep_optimizers_true
 from talweg.store.formats.contents import DETAILS, OWN, Contents, json_array, merged_weight
+from talweg.store.formats.tiles import Sharded, separated
 
 
 def ready(model: Any, with_optimizer: bool) -> None:
@@ -41,17 +42,6 @@ def ready(model: Any, with_optimizer: bool) -> None:
     keep_optimizers_true(model)
 
 
-def ready_to_save(model: Any, with_optimizer: bool) -> None:
-    """Every worker calls this, so that all fail alike and none is left waiting."""
-    ready(model, with_optimizer)
-    for weight in model.weights:
-        if native.is_split_among_processes(weight):
-            raise NotImplementedError(
-                f"{weight.path!r} is sharded over several processes, and a checkpoint is written "
-                "by one. Use `keras.callbacks.OrbaxCheckpoint` or the framework's own checkpoints."
-            )
-
-
 def capture(
     model: Any, with_optimizer: bool, as_archive: bool, progress: Any = None, run: Any = None
 ) -> Contents:
@@ -60,8 +50,9 @@ def capture(
     with reusing_assets(lookups):
         recording = walk.record(model, list(held.values()), not with_optimizer, as_archive, lookups)
     arrays, weights = recording.arrays, model.weights
-    # Among several workers, reading a metric is a collective, and only the first one saves.
-    metrics = model.metrics_variables if native.process_count(model) == 1 else []
+    # Among TensorFlow's workers, reading a metric is a collective, and only the first one saves.
+    is_collective = processes.count(model) > 1 and keras.backend.backend() == "tensorflow"
+    metrics = [] if is_collective else model.metrics_variables
     keys, unclaimed = locate_weights(model, recording)
     states = recurrent_states(model)
     for place, variable in enumerate((*weights, *metrics, *states)):
@@ -90,7 +81,7 @@ def capture(
         details["restarts"] = starts
     arrays[DETAILS] = json_array(details)
     described = manifest.describe(model, with_optimizer, progress)
-    return Contents(arrays, recording.layer_names, described)
+    return separated(Contents(arrays, recording.layer_names, described))
 
 
 def _of_lookups(
@@ -137,7 +128,9 @@ def locate_weights(model: Any, recording: Recording) -> tuple[dict[int, str], di
 def _is_copy(array: Any, weight: Variable) -> bool:
     if array.shape != tuple(weight.shape) or array.dtype.name != weight.dtype:
         return False
-    ours, theirs = (np.ravel(x).view("uint8") for x in (borrowed(weight), array))
+    if isinstance(array, Sharded) or isinstance(own := borrowed(weight), Sharded):
+        return False  # so that all workers decide alike
+    ours, theirs = (np.ravel(x).view("uint8") for x in (own, array))
     return np.array_equal(ours[:64], theirs[:64]) and np.array_equal(ours, theirs)
 
 
@@ -154,6 +147,8 @@ def _merged(
         if not factors or layer.quantization_mode:
             continue
         parts = [keys[id(weight)] for weight in (layer.weights[0], *factors)]
+        if any(isinstance(arrays[key], Sharded) for key in (*parts, *unclaimed[layer.name])):
+            continue
         recipe = {"keys": parts, "scale": lora.scale(layer)}
         computed = merged_weight(arrays.__getitem__, recipe)
         if key := next((k for k in unclaimed[layer.name] if _is_close(arrays[k], computed)), None):

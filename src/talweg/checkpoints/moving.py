@@ -6,10 +6,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from talweg._core import memory
-from talweg.backend import Variable
+from talweg.backend import Variable, processes
 from talweg.engine.state import rounding
 from talweg.store.formats.contents import Array
-from talweg.store.formats.pieces import AnyArray, Pieces, pieces_of, spans_of
+from talweg.store.formats.pieces import AnyArray, Pieces, part_of, pieces_of, spans_of
 
 Shape = tuple[int, ...]
 
@@ -44,6 +44,14 @@ class Move:
             span = slice(*np.searchsorted(np.asarray(self.old_places), [rows.start, rows.stop]))
             new[self.new_places[span]] = old[np.asarray(self.old_places)[span] - rows.start]
 
+    def onto(self, span: slice) -> "Move":
+        """For the shard that has this span of the new places."""
+        old, new = np.arange(self.lengths[0]), np.arange(self.lengths[1])
+        old, new = old[self.old_places], new[self.new_places]
+        is_own = (span.start <= new) & (new < span.stop)
+        lengths = self.lengths[0], span.stop - span.start
+        return Move(old[is_own], new[is_own] - span.start, lengths, self.axis)
+
     def count(self) -> int:
         return self.lengths[0] if isinstance(self.old_places, slice) else len(self.old_places)
 
@@ -56,6 +64,11 @@ class Source(NamedTuple):
 
 
 def assign(variable: Variable, saved: AnyArray, move: Move | None) -> None:
+    if variable.shape and processes.is_spread(variable):
+        with memory.assigning_own_shards(variable) as shards:
+            for start, shard in shards:
+                _fill_shard(shard, start, saved, move)
+        return
     if not (move or memory.is_worth_it(variable)):
         variable.assign(rounding.converted(np.asarray(saved), variable.dtype))
         return
@@ -67,3 +80,18 @@ def assign(variable: Variable, saved: AnyArray, move: Move | None) -> None:
         for rows, piece in pieces_of(saved):
             values = rounding.converted(piece, variable.dtype)
             (move or Move.of_growth(len(saved), len(saved))).write(rows, values, target)
+
+
+def _fill_shard(shard: Array, start: Shape, saved: AnyArray, move: Move | None) -> None:
+    """Only the shard's own rows are read, unless rows have moved."""
+    own = [slice(at, at + length) for at, length in zip(start, shard.shape, strict=True)]
+    if move and (move.axis or not isinstance(move.new_places, slice)):
+        move, own[move.axis] = move.onto(own[move.axis]), slice(0, saved.shape[move.axis])
+    else:
+        move = Move.of_growth(len(saved), len(saved))
+    for span in spans_of(saved):
+        first, end = max(span.start, own[0].start), min(span.stop, own[0].stop)
+        if first < end:
+            values = part_of(saved, slice(first, end))[:, *own[1:]]
+            rows = slice(first - own[0].start, end - own[0].start)
+            move.write(rows, rounding.converted(values, shard.dtype.name), shard)

@@ -10,8 +10,9 @@ from typing import Any
 from talweg._core import checks
 from talweg._core.notices import TalwegWarning
 from talweg._core.variables import plain_number
-from talweg.backend import native
-from talweg.checkpoints.capturing import ready_to_save
+from talweg.backend import processes
+from talweg.checkpoints import teams
+from talweg.checkpoints.capturing import ready
 from talweg.checkpoints.reader import Reader
 from talweg.checkpoints.warm_start import WarmStart, warm_start
 from talweg.checkpoints.writer import SUFFIXES, Writer
@@ -160,8 +161,8 @@ class ModelSaver:
             name: The name of the model in the folder.
 
         Returns:
-            The new `Candidate`. In a run with several workers, only the first one saves, and the
-            others get None.
+            The new `Candidate`. Of several workers, only the first one saves, and the others get
+            None. If a weight is sharded over them, all must call this, and all get the `Candidate`.
         """
         return self._save(model, step, name, "kept")
 
@@ -169,8 +170,8 @@ class ModelSaver:
         self, model: Any, step: Any, name: str, role: str, score: float | None = None
     ) -> Candidate | None:
         step = checks.integer("step", plain_number(step))
-        ready_to_save(model, self.save_optimizer)
-        if not native.is_chief(model):
+        ready(model, self.save_optimizer)
+        if not (processes.is_chief(model) or teams.sharded_weights(model)):
             self._log(f"Step {step} of {name!r} is left to the first worker to save.")
             return None
         return self._writer.save(model, self.save_optimizer, step, role, score, name)
@@ -287,7 +288,7 @@ class ModelSaver:
             ValueError: If the checkpoint does not fit the model, or its tokens had other ids.
             CheckpointError: If the checkpoint is damaged.
         """
-        with self._reader.opened(candidate) as checkpoint:
+        with self._reader.opened(candidate, model) as checkpoint:
             checkpoint.load(model, checks.flag("with_optimizer", with_optimizer))
         return candidate.step
 
@@ -356,7 +357,7 @@ class ModelSaver:
                 a changed lookup feeds. Nothing is loaded then.
         """
         checks.flag("restart_schedule", restart_schedule)
-        with self._reader.opened(candidate) as checkpoint:
+        with self._reader.opened(candidate, model) as checkpoint:
             return warm_start(model, checkpoint, vocabularies or {}, restart_schedule)
 
     def average(
@@ -387,6 +388,7 @@ class ModelSaver:
         candidates = list(candidates)
         if not candidates:
             checks.reject("candidates", candidates, "one checkpoint or more")
+        teams.refuse_shards(model, "`average`", "Average the checkpoints in one process")
         scorer = score_fn and (lambda model: checked_score(score_fn(model)))
         return self._reader.average(model, candidates, scorer)
 

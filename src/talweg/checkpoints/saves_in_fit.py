@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from talweg.backend import native
-from talweg.checkpoints import bars
-from talweg.checkpoints.capturing import ready_to_save
+from talweg.backend import processes
+from talweg.checkpoints import teams
+from talweg.checkpoints.capturing import ready
 from talweg.checkpoints.writer import Writer
+from talweg.store.team import Team
 
 
 class SavesInFit:
@@ -38,32 +40,40 @@ class SavesInFit:
         run_state: Any,
         in_background: bool,
         best_weights_only: bool,
+        team: Team,
     ) -> None:
+        """`team` are the workers that are sure to call this. A failure in one is one in all."""
+
         def prepare() -> list[Callable[[], Any]]:
             writer, writes = self._writer, []
-            wanted, rank = writer.wanted(step, roles, score)
+            prepared = partial(writer.prepare, detach=in_background, team=writers)
+            wanted, rank = writers.first(lambda: writer.wanted(step, roles, score))
             if best_weights_only and "best" in wanted:
                 # It goes first: after a kill between the two, the epoch is run and ranked again.
-                weights = writer.capture(model, False, progress)
-                writes.append(writer.prepare(weights, step, ["best"], rank, detach=in_background))
+                writes.append(
+                    prepared(writer.capture(model, False, progress), step, ["best"], rank)
+                )
                 wanted.remove("best")
             if wanted:
                 whole = writer.capture(model, True, progress, run_state)
-                writes.append(writer.prepare(whole, step, wanted, rank, detach=in_background))
+                writes.append(prepared(whole, step, wanted, rank))
             return writes
 
-        self.wait()
-        ready_to_save(model, with_optimizer=True)
-        if not native.is_chief(model):
-            return
-        if in_background:
-            thread = ThreadPoolExecutor(1)  # Python waits for it at exit, also after Ctrl-C
-            self._in_progress = thread.submit(_call_all, prepare())
-            self._in_progress.add_done_callback(self._log_failure)
-            thread.shutdown(wait=False)
-        else:
-            with bars.showing(self._writer.verbose), self._writer.folder.writing():
-                _call_all(prepare())
+        ready(model, with_optimizer=True)
+        is_sharded = bool(teams.sharded_weights(model))
+        writers = team if is_sharded else Team()
+        with team.together():
+            self.wait()
+            if not (is_sharded or processes.is_chief(model)):
+                return
+            if in_background:
+                thread = ThreadPoolExecutor(1)  # Python waits for it at exit, also after Ctrl-C
+                self._in_progress = thread.submit(_call_all, prepare())
+                self._in_progress.add_done_callback(self._log_failure)
+                thread.shutdown(wait=False)
+            else:
+                with self._writer.turn(writers):
+                    _call_all(prepare())
 
     def _log_failure(self, write: Future[None]) -> None:
         """The program may end before anything waits for the write."""

@@ -21,11 +21,12 @@ import numpy as np
 
 from talweg._core import memory
 from talweg._core.keras_hooks import patches
-from talweg.backend import Variable, native
+from talweg.backend import Variable, native, processes
 from talweg.checkpoints.moving import assign
 from talweg.store.formats.contents import MEMBERS, Array, Contents, LazyArrays, bytes_array
 from talweg.store.formats.keras_file import WEIGHTS_MEMBER
 from talweg.store.formats.pieces import PIECE_SIZE, Pieces
+from talweg.store.formats.tiles import Joined, Sharded, Tile
 
 _MODEL, _UNREACHED = "model", "unreached_optimizers"
 
@@ -59,12 +60,22 @@ def _group_at(path: str) -> str | None:
     return f"{path}/vars" if first == _UNREACHED else None
 
 
-def borrowed(variable: Variable) -> Array:
-    """The value, in the variable's own memory if that is on the host."""
+def borrowed(variable: Variable) -> Any:
+    """The value, in the variable's own memory if that is on the host. It may be `Sharded`."""
     dtype = keras.backend.standardize_dtype(variable.dtype)
     if dtype == "string" or 0 in variable.shape:
         return np.asarray(keras.ops.convert_to_numpy(variable))
-    return memory.on_host(native.read(variable))
+    return _sharded(value := native.read(variable)) or memory.on_host(value)
+
+
+def _sharded(x: Any) -> Sharded | None:
+    if not (keras.ops.is_tensor(x) and (shards := processes.shards(x))):
+        return None
+    tiles = [
+        Tile(worker, start, shape, None if own is None else memory.on_host(own))
+        for worker, start, shape, own in shards
+    ]
+    return Sharded(tuple(x.shape), np.dtype(x.dtype), tiles)
 
 
 @dataclass
@@ -76,7 +87,7 @@ class Recording:
         groups: By their `id`s, the groups of the layers that were asked for.
     """
 
-    arrays: dict[str, Array] = field(default_factory=dict)
+    arrays: dict[str, Any] = field(default_factory=dict)
     layer_names: dict[str, str] = field(default_factory=dict)
     keys: dict[int, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
@@ -105,7 +116,8 @@ class _Writing(dict[str, Any]):
         elif isinstance(value, np.ndarray):
             self._recording.arrays[key] = value
         else:
-            self._recording.arrays[key] = np.asarray(keras.ops.convert_to_numpy(value))
+            sharded = _sharded(value)
+            self._recording.arrays[key] = sharded or np.asarray(keras.ops.convert_to_numpy(value))
 
 
 def outline(model: Any, located: Sequence[Any]) -> Recording:
@@ -166,11 +178,14 @@ class _Reading(LazyArrays):
     def __getitem__(self, key: str) -> Any:
         """A large array is read only once it is assigned, as from one of Keras's own files."""
         array = self.lazily(key)
-        return array if array.nbytes >= PIECE_SIZE else np.asarray(array)
+        is_left = array.nbytes >= PIECE_SIZE or isinstance(array, Joined)
+        return array if is_left else np.asarray(array)
 
 
 def _takes(variable: Variable, failures: list[OSError], value: Any) -> bool:
-    if is_ours := isinstance(value, Pieces) and value.shape == tuple(variable.shape):
+    # Keras would have the processes send each other the whole value, to compare it.
+    is_spread = isinstance(value, np.ndarray) and value.ndim and processes.is_spread(variable)
+    if is_ours := bool(isinstance(value, Pieces) or is_spread) and value.shape == variable.shape:
         try:
             assign(variable, value, None)
         except OSError as error:  # Keras would make a ValueError of it

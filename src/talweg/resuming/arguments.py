@@ -9,7 +9,7 @@ import numpy as np
 
 from talweg._core import checks
 from talweg._core.notices import Notices
-from talweg.backend import native
+from talweg.backend import processes
 from talweg.backend.streams import stream_of
 from talweg.resuming import pipelines
 from talweg.resuming.arrays import ArrayBatches, as_arrays, count_samples, select
@@ -21,11 +21,8 @@ from talweg.resuming.streamed import StreamedFeed
 def check_model(model: Any) -> None:
     if not isinstance(model, keras.Model) or not model.compiled:
         checks.reject("model", model, "a compiled Keras model")
-    if native.process_count(model) > 1:
-        raise NotImplementedError(
-            "`KeepCheckpoints.fit` runs in one process. With several, give the callback to "
-            "`model.fit`, after `resume`."
-        )
+    if processes.count(model) > 1 and (reason := processes.why_no_shared_run(model)):
+        raise NotImplementedError(f"`KeepCheckpoints.fit` cannot train these workers: {reason}.")
 
 
 def with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from talweg.backend.streams.sparse import irregular_samples
 from talweg.resuming.feed import digest_of
+from talweg.resuming.shares import Shares
 
 _MOST_BYTES_IN_DIGEST = 64_000_000
 
@@ -21,18 +22,22 @@ class ArrayBatches:
         self.num_batches = math.ceil(len(samples) / batch_size)
         self._order: tuple[int, Any] = -1, None
 
-    def batch(self, number: int, index: int) -> Any:
+    def check(self, shares: Shares, is_training: bool) -> None:
+        shares.check(len(self._samples), self._batch_size, is_training)
+
+    def batch(self, number: int, index: int, shares: Shares | None = None) -> Any:
         first, end = index * self._batch_size, (index + 1) * self._batch_size
         rows = self._samples[first:end]
-        chosen: Any = slice(rows.start, rows.stop)
+        own = shares.own(len(rows)) if shares else slice(None)
+        chosen: Any = slice(rows[own].start, rows[own].stop)
         if self._shuffle == "batch":
             generator = np.random.default_rng([self._seed, number, index])
-            chosen = rows.start + generator.permutation(len(rows))
+            chosen = rows.start + generator.permutation(len(rows))[own]
         elif self._shuffle:
             if self._order[0] != number:
                 generator = np.random.default_rng([self._seed, number])
                 self._order = number, generator.permutation(len(self._samples))
-            chosen = self._samples.start + self._order[1][first:end]
+            chosen = self._samples.start + self._order[1][first:end][own]
         return select(self._arrays, chosen)
 
     def unshuffled(self, index: int) -> Any:

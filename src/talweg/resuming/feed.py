@@ -10,6 +10,7 @@ import numpy as np
 
 from talweg._core.keras_hooks.callers import RunningFit
 from talweg._core.notices import Notices
+from talweg.resuming.shares import Shares
 
 DATA_DIFFERS = (
     "The data differs from what this run saw before it was stopped, so it will not end as an "
@@ -36,6 +37,10 @@ class Feed(ABC):
     @abstractmethod
     def description(self) -> dict[str, Any]:
         """A few figures and a digest, to tell whether another start has the same data."""
+
+    @abstractmethod
+    def share_out(self, shares: Shares) -> None:
+        """Have this worker take only its share of arrays. A dataset is its own already."""
 
     @abstractmethod
     def start(self, epoch: int, batch: int) -> Any:

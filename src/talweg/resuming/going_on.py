@@ -6,7 +6,7 @@ from typing import Any
 from talweg._core.building import build_from_batch
 from talweg._core.notices import Notices
 from talweg.checkpoints.loading import Checkpoint
-from talweg.resuming import callback_state, pipelines, randomness
+from talweg.resuming import callback_state, pipelines
 from talweg.resuming.phases import progress_of, run_state_of
 from talweg.resuming.run import Place, Run
 from talweg.resuming.script import Script
@@ -48,7 +48,9 @@ def go_on_from(
     elif state is not None:
         if first[1]:
             _check_same_epoch(path, state, run, script)
-        feed.first_batches = {} if script.has_other_batches else state["first_batches"]
+        feed.first_batches = (
+            {} if script.has_other_batches else run.workers.own_in(state)["first_batches"]
+        )
     x = feed.start(*first)
     prepare_to_load(checkpoint, run)
 
@@ -58,7 +60,7 @@ def go_on_from(
             Notices().warn("The metrics have changed, so this epoch's cover only its rest.")
         if state is not None:
             callback_state.set_states(run.others, state["callbacks"])
-            randomness.set_state(state["randomness"])
+            run.workers.restore(state, bool(first[1]) and checkpoint.has_metrics_of(model))
         close()
 
     run.restore = restore

@@ -16,6 +16,7 @@ from talweg.resuming.feed import (
     digest_of,
     telling_pair,
 )
+from talweg.resuming.shares import Shares
 
 
 class DatasetBatches:
@@ -66,17 +67,27 @@ class Stretch(keras.utils.PyDataset):
         super().__init__(**workers)
         self.batches, self.first, self.length = batches, 0, steps
         self.peeks: list[Any] = []
+        self._shares: Shares | None = None
+
+    def share_out(self, shares: Shares, is_training: bool) -> None:
+        """A dataset's batches are the worker's own already."""
+        if isinstance(self.batches, ArrayBatches):
+            self.batches.check(shares, is_training)
+            self._shares = shares
 
     @property
     def num_batches(self) -> int:
         return self.length
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int, shares: Shares | None = None) -> Any:
         position, length = self.first + index, self.batches.num_batches
-        return self.batches.batch(*(divmod(position, length) if length else (0, position)))
+        number, index = divmod(position, length) if length else (0, position)
+        if isinstance(self.batches, ArrayBatches):
+            return self.batches.batch(number, index, shares)
+        return self.batches.batch(number, index)
 
     def __getitem__(self, index: int) -> Any:
-        return self.peeks[index % len(self.peeks)] if self.peeks else self.read(index)
+        return self.peeks[index % len(self.peeks)] if self.peeks else self.read(index, self._shares)
 
 
 class IndexedFeed(Feed):
@@ -98,6 +109,9 @@ class IndexedFeed(Feed):
     def description(self) -> dict[str, Any]:
         self._turn_to(0, is_compared=False)
         return self._batches.description()
+
+    def share_out(self, shares: Shares) -> None:
+        self._stretch.share_out(shares, is_training=True)
 
     def start(self, epoch: int, batch: int) -> Any:
         self._turn_to(0, is_compared=False)

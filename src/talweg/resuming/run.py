@@ -19,6 +19,7 @@ from talweg.resuming.feed import Feed
 from talweg.resuming.phases import Phase
 from talweg.resuming.spent_rates import SpentRates
 from talweg.resuming.validation import Validation
+from talweg.resuming.workers import Workers
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Run(keras.callbacks.CallbackList):
         model: Any,
         feed: Feed,
         validation: Validation,
+        workers: Workers,
         listed: Sequence[Any],
         keeper: Any,
         save: Callable[[dict[str, Any] | None], None],
@@ -68,10 +70,10 @@ class Run(keras.callbacks.CallbackList):
         # Keras decides from the whole list whether batches may be reported in other threads.
         super().__init__([*others, keeper], model=model, steps=feed.steps, **params)
         self.others, self.feed, self.validation = others, feed, validation
-        self._keeper, self._save = keeper, save
+        self.workers, self._keeper, self._save = workers, keeper, save
         self._trained = model  # on JAX, each read of `self.model` fetches the whole state
         self.epoch = self.batches = self._skipped = 0
-        self.place, self.torch_seed = Place(), randomness.torch_seed()
+        self.place, self.torch_seed = Place(), workers.team.first(randomness.torch_seed)
         self.phase, self.is_passed_over, self._spent_rates = Phase(), False, SpentRates()
         self.restore: Callable[[], None] = lambda: None
         self.is_validation_due = self._is_leaving_epoch = self._is_after_report = False
@@ -90,6 +92,7 @@ class Run(keras.callbacks.CallbackList):
             "randomness": randomness.get_state(),
             "torch_seed": self.torch_seed,
             "callbacks": callback_state.get_states(self.others),
+            **self.workers.states(self.feed),
         }
 
     def say(self, message: str) -> None:
@@ -132,7 +135,8 @@ class Run(keras.callbacks.CallbackList):
     def _seed_torch(self, moment: str) -> None:
         """Dropout draws from the device's generator, and Keras's data loaders do in between."""
         if keras.backend.backend() == "torch":
-            place = self.epoch, self.place.batch, moment
+            rank = self.workers.team.rank
+            place = self.epoch, self.place.batch, f"{moment} of {rank}" if rank else moment
             randomness.seed_torch(randomness.seed_for(self.torch_seed, *place))
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -147,8 +151,10 @@ class Run(keras.callbacks.CallbackList):
         with randomness.one_at_a_time:
             super().on_train_batch_begin(self._skipped + batch, logs)
         self._spent_rates.before_batch(self._trained, self.phase, self.batches)
+        self.workers.before_batch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.workers.after_batch(was_training=True)
         done = self.place.batch = self._skipped + batch + 1
         with randomness.one_at_a_time:
             super().on_train_batch_end(done - 1, logs)
@@ -172,6 +178,7 @@ class Run(keras.callbacks.CallbackList):
         followers = list(filter(reports.follows_validations, self.others))
         reports.report(followers, self._trained.history, self.epoch, logs, ends_epoch=False)
         self.is_validation_due, self._is_after_report = False, True
+        self.workers.agree()
         if not self._trained.stop_training:  # else the epoch's own save follows
             self._save(logs)
 
@@ -199,9 +206,16 @@ class Run(keras.callbacks.CallbackList):
         return scores
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self.place.validation_due and self._keeper.preempted:
-            self._leave_validation()
+        if self.place.validation_due:
+            self.workers.agree()
+            if self._keeper.preempted:
+                self._leave_validation()
         super().on_test_batch_begin(batch, logs)
+        self.workers.before_batch()
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.workers.after_batch(was_training=False)
+        super().on_test_batch_end(batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._quiet.close()

@@ -133,7 +133,8 @@ def of_run(arguments: Values, run: Run) -> Values:
     """Of the callbacks, only Keras's count, whose arguments are known to stay as given."""
     given = {name: arguments[name] for name in _OF_FIT}
     for kind, data in (("data", run.feed), ("validation_data", run.validation)):
-        given |= {f"{kind}.{name}": value for name, value in data.description().items()}
+        joint = run.workers.joint_description("x" if kind == "data" else kind, data.description())
+        given |= {f"{kind}.{name}": value for name, value in joint.items()}
     values = {each: x for name in given for each, x in described(name, given[name]).items()}
     listed = run.others
     for name, callback in _numbered([x for x in listed if type(x).__module__.startswith("keras.")]):

@@ -68,7 +68,7 @@ def _begin_phase(
         script.load(checkpoint)
         if state is not None:
             callback_state.swap_live_weights_in(run.others, state["callbacks"])
-            randomness.set_state(state["randomness"])
+            run.workers.restore(state, has_metrics=False)
             run.torch_seed = state["torch_seed"]
         # Or each phase would draw what the last has drawn.
         run.torch_seed = run.phase.seed_from(run.torch_seed)

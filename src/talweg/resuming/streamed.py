@@ -12,6 +12,7 @@ from talweg._core.keras_hooks.callers import RunningFit
 from talweg.backend.streams.stream import Stream
 from talweg.resuming import randomness
 from talweg.resuming.feed import BATCHES_TO_COMPARE, Feed, describe_batches, telling_pair
+from talweg.resuming.shares import Shares
 
 _ANY_LENGTH = 2**31 - 1
 _END_OF_PASS = object()
@@ -46,6 +47,9 @@ class StreamedFeed(Feed):
 
     def description(self) -> dict[str, Any]:
         return describe_batches(self._stream.length, self.sample())
+
+    def share_out(self, shares: Shares) -> None:
+        """Nothing to do: each worker has its own stream."""
 
     def start(self, epoch: int, batch: int) -> Any:
         stream, number, skipped = self._stream, epoch, batch

@@ -4,7 +4,7 @@ import posixpath
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -63,6 +63,9 @@ class Bucket:
                     yield
                 finally:
                     self._scratch = None
+
+    def visit(self) -> AbstractContextManager[object]:
+        return self.turn(to_write=False)
 
     def names(self) -> list[str]:
         try:

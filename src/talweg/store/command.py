@@ -48,7 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _row(view: View, candidate: Candidate, verify: bool) -> dict[str, Any]:
     *earlier, file = view.chain(candidate)
     row = {"path": file, "step": candidate.step, "score": candidate.score}
-    row |= {"size": view.index.files[file].size, "rests_on": earlier}
+    parts = list(map(file_of, view.parts(candidate).values()))
+    row |= {
+        "size": sum(view.index.files[each].size for each in (file, *parts)),
+        "rests_on": earlier,
+    }
+    row |= {"parts": parts} if parts else {}
     return row | ({"damage": view.damage(candidate)} if verify else {})
 
 
@@ -60,6 +65,8 @@ def _print_table(mode: str, names: dict[str, dict[str, list[dict[str, Any]]]], s
                 score = "-" if row["score"] is None else f"{row['score']:.6g}"
                 line = f"  {f'{role} {rank}':<10}{row['step']:>10}{score:>14}"
                 line += f"{row['size'] / 1e6:>11,.2f}  {row['path']}"
+                if parts := row.get("parts"):
+                    line += f"  (and {len(parts)} parts)"
                 if earlier := row["rests_on"]:
                     line += f"  (delta {len(earlier)} on the base {earlier[0]})"
                 print(line + (f"  {row['damage'] or 'ok'}" if "damage" in row else ""))

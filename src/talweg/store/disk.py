@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, SoftFileLock, Timeout
@@ -44,6 +44,9 @@ class Disk:
                 with suppress(OSError):  # a read-only folder can still be read
                     stack.enter_context(self._locked())
             yield
+
+    def visit(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -99,7 +102,7 @@ class Disk:
 
     def begin(self, token: str) -> Path:
         folder = self._path / f"{UNFINISHED}{token}"
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)  # the workers of one save share it
         return folder
 
     def publish(self, written: Path) -> str:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
 
@@ -29,6 +29,14 @@ def stored_mode(location: str | os.PathLike[str]) -> str | None:
     except (OSError, DamagedIndexError):  # opening the folder reports it
         return None
     return index.mode if index.files and index.mode != "custom" else None
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Those that workers have written for the checkpoint with this token, and that wait for it."""
+
+    token: str = field(default_factory=new_token)
+    records: dict[str, Record] = field(default_factory=dict)
 
 
 class Folder:
@@ -80,12 +88,13 @@ class Folder:
             raise explained from error
 
     @contextmanager
-    def reading(self, to_go_on: bool = False) -> Iterator[View]:
+    def reading(self, to_go_on: bool = False, takes_lock: bool = True) -> Iterator[View]:
         """A view, whose files no writer that sees the lock evicts during the block.
 
         `to_go_on` says that this process takes the folder over from whoever wrote it.
         """
-        with self._explaining("read"), self.place.turn(to_write=False):
+        turn = self.place.turn(to_write=False) if takes_lock else self.place.visit()
+        with self._explaining("read"), turn:
             text = self._index_text()
             if to_go_on:
                 self._expected = [text]
@@ -119,8 +128,9 @@ class Folder:
 
     def _recovered(self, state: str) -> Index:
         index = recovered(self.place, self._mode)
+        count = sum(len(index.listed(name, "kept")) for name in index.names)
         message = (
-            f"The index of {self.place.root!r} is {state}. Its {len(index.files)} checkpoints "
+            f"The index of {self.place.root!r} is {state}. Its {count} checkpoints "
             "are now listed as kept, without their scores, and will never be evicted."
         )
         if (index.files or state == "damaged") and message not in self._reported:
@@ -159,7 +169,7 @@ class Folder:
     def _clear(self, token: str, index: Index, names: list[str]) -> None:
         """A save's mark outlives its commit, and so shows that an unlisted file is ours."""
         for name in set(names) - set(index.files):
-            if part_of(name, "token") == token:
+            if token in (part_of(name, "token"), part_of(name, "owner")):
                 self.place.remove(name)
         self.place.remove(UNFINISHED + token)
 
@@ -192,6 +202,33 @@ class Folder:
         with self.reading() as view:
             return not view.is_unlisted(candidate)
 
+    @contextmanager
+    def awaiting_parts(self) -> Iterator[Parts]:
+        """The first worker's turn. Parts that no `offer` within it commits are deleted."""
+        with self.writing():
+            self._make_room(self._index_to_write_on()[0])
+            self.place.begin((parts := Parts()).token)
+            try:
+                yield parts
+            finally:
+                self._give_up(parts.token)
+
+    def put_part(
+        self,
+        parts: Parts,
+        name: str,
+        step: int,
+        number: int,
+        suffix: str,
+        write: Callable[[Path], None],
+    ) -> Candidate:
+        """Any worker may, while the first is `awaiting_parts`."""
+        file = f"{name}-{step:08d}-{new_token()}.part-{number}-of-{parts.token}{suffix}"
+        new = Candidate(self.place.locate(file), step, None)
+        with self._explaining("save to"), self.place.visit():
+            parts.records[file] = self._write(new, parts.token, write)
+        return new
+
     def offer(
         self,
         name: str,
@@ -201,13 +238,14 @@ class Folder:
         suffix: str,
         write: Callable[[Path], None],
         same_as: str | None = None,
+        parts: Parts | None = None,
     ) -> Candidate | None:
         """Save in the roles that would keep it, if any.
 
         `same_as` is a file known to hold the same content; if it is still listed, it is reused.
         """
         with self.writing():
-            (before, text), token = self._index_to_write_on(), new_token()
+            (before, text), token = self._index_to_write_on(), (parts or Parts()).token
             old_lists, file = self._lists(before, name), f"{name}-{step:08d}-{token}{suffix}"
             if same_as and os.path.basename(same_as) in before.files:
                 file = os.path.basename(same_as)
@@ -215,13 +253,14 @@ class Folder:
             lists = self.policy.after(self._rivals(before, name, step, roles), new, roles)
             if lists == old_lists:
                 return new if _holds(lists, new) else None
-            if self.place.has_lock:
-                with suppress(OSError):
-                    self._sweep(before)  # to make room
+            if parts is None:
+                self._make_room(before)
             records = dict(before.files)
             try:
                 if _holds(lists, new) and file not in records:
-                    records[file] = self._write(new, token, write, before)
+                    records |= parts.records if parts else {}
+                    self._check_needs_of(file, records, before)
+                    records[file] = self._write(new, token, write)
                 elif any(candidate is new for candidate in lists["best"]):
                     records[file] = replace(records[file], score=score)
                 names = {role: list(map(file_of, lists[role])) for role in ROLES}
@@ -230,8 +269,7 @@ class Folder:
                     raise OSError(_SECOND_WRITER)
                 self._commit_or_restore(after, before)
             except BaseException:
-                with suppress(OSError, ValueError):
-                    self._clear(token, self._parsed(self._index_text())[0], self.place.names())
+                self._give_up(token)
                 raise
             try:
                 self._sweep(after)
@@ -239,12 +277,27 @@ class Folder:
                 self._report(f"Saved, but an old file stays until the next save: {error}")
             return new if _holds(lists, new) else None
 
-    def _write(
-        self, new: Candidate, token: str, write: Callable[[Path], None], before: Index
-    ) -> Record:
-        file = file_of(new)
-        if is_delta(Chains(before.files).of(file)[0]):
+    def _make_room(self, index: Index) -> None:
+        if self.place.has_lock:
+            with suppress(OSError):
+                self._sweep(index)
+
+    def _give_up(self, token: str) -> None:
+        with suppress(OSError, ValueError):
+            self._clear(token, self._parsed(self._index_text())[0], self.place.names())
+
+    def _check_needs_of(self, file: str, records: dict[str, Record], before: Index) -> None:
+        chains, parts = Chains(records), records.keys() - before.files.keys()
+        if any(is_delta(chains.of(each)[0]) for each in (file, *parts)):
             raise OSError("another writer has evicted the checkpoint that this one was to rest on")
+        if parts and (unseen := parts - set(self.place.names())):
+            raise OSError(
+                f"the first worker does not see {min(unseen)!r}. Give all workers the same folder, "
+                "on a shared disk or in a bucket"
+            )
+
+    def _write(self, new: Candidate, token: str, write: Callable[[Path], None]) -> Record:
+        file = file_of(new)
         written = self.place.begin(token) / file
         write(written)
         size, checksum = written.stat().st_size, self.place.publish(written)

@@ -5,10 +5,10 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from talweg.store.names import FILE_NAME, Chains, is_delta
+from talweg.store.names import FILE_NAME, Chains, is_delta, is_part
 from talweg.store.names import INDEX_NAME as INDEX_NAME
 
-VERSION = 2
+VERSION = 3
 ROLES = ("best", "latest", "kept")
 
 
@@ -37,14 +37,15 @@ class Index:
         return list(self.names.get(name, {}).get(role, ()))
 
     def in_use(self) -> set[str]:
-        """The files that have a role, and all that those rest on."""
+        """The files that have a role, their parts, and all that those rest on."""
         listed = {path for roles in self.names.values() for own in roles.values() for path in own}
         chains = Chains(self.files)
-        return {link for path in listed for link in chains.of(path)}
+        return {link for path in listed for link in chains.needed_by(path)}
 
     def dumps(self) -> str:
-        """Version 1 for as long as it will do, so that older releases can open the folder."""
-        version = 2 if any(map(is_delta, (*self.files, *self.evicted))) else 1
+        """The oldest version that will do, so that older releases can open the folder."""
+        paths = *self.files, *self.evicted
+        version = 3 if any(map(is_part, paths)) else 2 if any(map(is_delta, paths)) else 1
         files = {path: asdict(record) for path, record in self.files.items()}
         return json.dumps({"version": version, **vars(self), "files": files}, indent=1)
 

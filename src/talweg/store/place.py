@@ -26,6 +26,9 @@ class Place(Protocol):
     def turn(self, to_write: bool) -> AbstractContextManager[object]:
         """A block that no other writer enters, if there is a lock. Blocks may nest."""
 
+    def visit(self) -> AbstractContextManager[object]:
+        """A turn without the lock, for a worker whose first one holds it for all."""
+
     def names(self) -> list[str]: ...
 
     def size(self, name: str) -> int: ...

@@ -1,13 +1,15 @@
 """Reading a checkpoint folder, whatever its index and its files disagree on. It writes nothing."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import filterfalse
 from pathlib import Path
 
 from talweg.store import files
 from talweg.store.index import ROLES, Index, Record
-from talweg.store.names import UNFINISHED, Chains, is_delta, part_of, step_of
+from talweg.store.names import UNFINISHED, Chains, is_delta, is_part, part_of, step_of
 from talweg.store.place import Place
 from talweg.store.ranking import Candidate
 from talweg.store.threads import side_by_side
@@ -21,7 +23,7 @@ def found_files(place: Place, known: Index) -> dict[str, Record]:
     """Checkpoints that the index does not know, by falling step; not those of unfinished saves."""
     names, found = set(place.names()), {}
     for file in sorted(names - {*known.files, *known.evicted}, key=step_of, reverse=True):
-        token = part_of(file, "token")
+        token = part_of(file, "owner") or part_of(file, "token")
         if token and f"{UNFINISHED}{token}" not in names:
             try:
                 found[file] = Record(step_of(file), None, place.size(file), "")
@@ -34,8 +36,10 @@ def recovered(place: Place, mode: str) -> Index:
     """An index that keeps every checkpoint in the folder for good."""
     index = Index(mode)
     index.files = found_files(place, index)
-    for file in index.files:
+    for file in filterfalse(is_part, index.files):
         index.names.setdefault(str(part_of(file, "name")), {"kept": []})["kept"].append(file)
+    in_use = index.in_use()
+    index.files = {file: record for file, record in index.files.items() if file in in_use}
     return index
 
 
@@ -67,7 +71,8 @@ class View:
         vars(self).pop("_chains", None)
         records = self._records()
         by_role = [file for role in ("latest", "kept") for file in self.index.listed(name, role)]
-        own = [f for f in dict.fromkeys([*by_role, *records]) if part_of(f, "name") == name]
+        whole = filterfalse(is_part, records)
+        own = [f for f in dict.fromkeys([*by_role, *whole]) if part_of(f, "name") == name]
         latest = self.index.listed(name, "latest")[:1]
 
         def rank(file: str) -> tuple[int, int]:
@@ -91,23 +96,30 @@ class View:
     def chain(self, candidate: Candidate) -> list[str]:
         return self._chains.of(file_of(candidate))
 
+    def parts(self, candidate: Candidate) -> dict[int, Candidate]:
+        """By the workers that have written them. There are none unless an array was sharded."""
+        parts, records = self._chains.parts_of(file_of(candidate)), self._records()
+        return {number: self._candidate(file, records[file]) for number, file in parts.items()}
+
     def fetch(self, candidate: Candidate) -> list[Path]:
         """Its base, and the deltas on that."""
         return list(map(self.place.fetch, self.chain(candidate)))
 
-    def damage(self, candidate: Candidate) -> str | None:
-        """What is wrong with its file, or with one that it rests on."""
+    def damage(self, candidate: Candidate, parts: Collection[int] | None = None) -> str | None:
+        """What is wrong with its file, these or all of its parts, or what they rest on."""
         file = file_of(candidate)
         folders = (os.path.realpath(p) for p in (os.path.dirname(candidate.path), self.place.root))
         if file not in self._records() or len(set(folders)) > 1:
             return "this folder does not list it, or no longer does"
-        chain = self.chain(candidate)
-        if is_delta(chain[0]):
-            return f"the file that {chain[0]!r} rests on is gone"
-        unchecked = [link for link in chain if link not in self._damage]
+        own = [f for n, f in self._chains.parts_of(file).items() if parts is None or n in parts]
+        chains = list(map(self._chains.of, (file, *own)))
+        if broken := next((chain[0] for chain in chains if is_delta(chain[0])), None):
+            return f"the file that {broken!r} rests on is gone"
+        links = [link for chain in chains for link in reversed(chain)]
+        unchecked = [link for link in links if link not in self._damage]
         checks = (partial(self._damage_of, link) for link in unchecked)
         self._damage |= zip(unchecked, side_by_side(checks), strict=True)
-        for link in reversed(chain):
+        for link in links:
             if damage := self._damage[link]:
                 return damage if link == file else f"it rests on {link!r}, and {damage}"
         return None

@@ -90,6 +90,12 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def layer_state(model: Any) -> list[Variable]:
+    """What layers may write in a training call, such as moving means. Frozen weights are not."""
+    layers = [each for each in all_layers(model) if each.trainable and not each.quantization_mode]
+    return [variable for layer in layers for variable in layer._non_trainable_variables]
+
+
 def child_layers(layer: Any) -> list[Any]:
     """Those directly within it. A functional model lists them from its input to its output."""
     return list(layer._flatten_layers(include_self=False, recursive=False))

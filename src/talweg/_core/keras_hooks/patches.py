@@ -73,6 +73,19 @@ def checking_writes(scope: Any, check: Callable[[Variable], None]) -> AbstractCo
     return _replacing(scope, "add_update", write)
 
 
+def replicating_batches(
+    distribution: Any, is_whole: Callable[[], bool]
+) -> AbstractContextManager[None]:
+    """While `is_whole()`, what each process feeds is taken for the global batch."""
+    usual = distribution.get_data_layout
+
+    def get_data_layout(shape: Any) -> Any:
+        replicated = keras.distribution.TensorLayout([None] * len(shape), distribution.device_mesh)
+        return replicated if is_whole() else usual(shape)
+
+    return _replacing(distribution, "get_data_layout", get_data_layout)
+
+
 def divert_store(store: Any, **methods: Callable[..., Any]) -> None:
     """Replace methods of the object that Keras makes to write or read one weights file."""
     if not callable(getattr(store, "make", None)):

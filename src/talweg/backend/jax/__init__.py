@@ -1,6 +1,5 @@
 """The JAX back end; see `protocol.Backend`."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
-from jax.experimental import multihost_utils
 
 from talweg.backend import self_placing
-from talweg.backend.addresses import array_at
 from talweg.backend.jax import branches, rows, settings, versions
 from talweg.backend.jax import kernels as kernels
+from talweg.backend.jax import processes as processes
+from talweg.backend.jax.memory import own_memory as own_memory
 from talweg.backend.protocol import Function, FusedJob, Runner, Tensor, Variable
 
 absolute = jnp.abs
@@ -143,20 +142,9 @@ def known_values(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any] | None]:
 
 
 def host_bytes(x: Tensor) -> Any:
+    if not x.is_fully_addressable and x.is_fully_replicated:
+        x = x.addressable_data(0)  # the whole would keep its buffer from being donated again
     return np.asarray(x).ravel().view("uint8")
-
-
-def own_memory(variable: Variable, is_in_fit: bool) -> Any:
-    if [device.platform for device in variable.value.sharding.device_set] != ["cpu"]:
-        return None
-    is_held_elsewhere = not is_in_fit and sys.getrefcount(variable.value) > 2
-    variable.assign(copy(variable.value) if is_held_elsewhere else _taken_over(variable.value))
-    x = variable.value.block_until_ready()
-    return array_at(x.unsafe_buffer_pointer(), x.shape, x.dtype, x)
-
-
-# XLA copies a donated buffer if NumPy or a running program still reads it.
-_taken_over = jax.jit(jax.lax.optimization_barrier, donate_argnums=0)
 
 
 def has_value(variable: Variable) -> bool:
@@ -223,23 +211,6 @@ separate_replicas = summed_replicas
 
 def share_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: XLA partitions the step."""
-
-
-def is_chief(model: Any) -> bool:
-    return bool(jax.process_index() == 0)
-
-
-def process_count(model: Any) -> int:
-    return int(jax.process_count())
-
-
-def is_split_among_processes(variable: Variable) -> bool:
-    return not (variable.value.is_fully_addressable or variable.value.is_fully_replicated)
-
-
-def wait_for_workers(model: Any) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("talweg")
 
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from talweg.backend import row_kernels
-from talweg.backend.jax import translation, versions
+from talweg.backend.jax import meshes, translation, versions
 from talweg.backend.jax.settings import is_tracing
 from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.kernels import library
@@ -24,14 +24,12 @@ translate = translation.translate
 
 
 def why_not(tables: Sequence[Variable]) -> list[str | None]:
-    return [_why_not_any()] * len(tables)
+    return [_why_not_any() or meshes.why_not(table) for table in tables]
 
 
 def _why_not_any() -> str | None:
     if jax.default_backend() != "cpu":
         return row_kernels.NOT_ON_CPU
-    if jax.device_count() > 1:
-        return row_kernels.SHARDED
     if not is_tracing():
         return "on JAX, kernels run only within a compiled step"
     return _why_no_target(MERGE) or _why_no_target(MEASURE)
@@ -69,6 +67,18 @@ def _call(program: Purpose, results: list[Any], arguments: list[Any]) -> list[Te
     return list(call(*arguments))
 
 
+def _call_everywhere(program: Purpose, results: list[Any], arguments: list[Any]) -> list[Tensor]:
+    return meshes.on_each_device(lambda given, _: _call(program, results, given), arguments, [])
+
+
+def _like(tensors: Sequence[Tensor]) -> list[Any]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
+
+
+def _thread_count() -> int:
+    return max(thread_count() // meshes.local_device_count(), 1)
+
+
 def _flattened(gradients: Sequence[IdsAndValues]) -> list[Tensor]:
     """An unsigned id that turns negative was out of range before."""
     return [
@@ -84,15 +94,20 @@ def update(
     numbers: Sequence[Tensor],
     are_merged: bool,
 ) -> None:
-    variables = [variable for columns in job.columns for variable in columns]
-    row_counts = [columns[0].shape[0] for columns in job.columns]
-    settings = row_kernels.settings_for(thread_count(), are_merged, row_counts)
-    scalars = jnp.array(numbers, "float32")
-    arguments = [settings, scalars, job.constants, *_flattened(gradients)]
-    results = [jax.ShapeDtypeStruct(variable.shape, variable.value.dtype) for variable in variables]
-    new = _call(job.program, results, [*arguments, *(variable.value for variable in variables)])
-    for variable, value in zip(variables, new, strict=True):
-        variable.assign(value)
+    def on_own_rows(given: list[Tensor], columns: list[Tensor]) -> list[Tensor]:
+        scalars, *flat = given
+        row_counts = [len(x) for x in columns[:: len(job.columns[0])]]
+        for place, (own, count) in enumerate(zip(job.columns, row_counts, strict=True)):
+            flat[2 * place] = meshes.own_ids(flat[2 * place], own[0], count)
+        settings = row_kernels.settings_for(_thread_count(), are_merged, row_counts)
+        arguments = [settings, scalars, job.constants, *flat, *columns]
+        return _call(job.program, _like(columns), arguments)
+
+    given = [jnp.array(numbers, "float32"), *_flattened(gradients)]
+    new = iter(meshes.on_each_device(on_own_rows, given, job.columns))
+    for columns in job.columns:
+        for variable in columns:
+            variable.assign(next(new))
 
 
 def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
@@ -101,21 +116,20 @@ def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsA
         for ids, values in gradients
         for shape, dtype in ((ids.shape, "int32"), (values.shape, "float32"), ((1,), "int32"))
     ]
-    inputs = row_kernels.merge_inputs(thread_count(), row_counts)
-    merged = _call(MERGE, results, [*inputs, *_flattened(gradients)])
+    inputs = row_kernels.merge_inputs(_thread_count(), row_counts)
+    merged = _call_everywhere(MERGE, results, [*inputs, *_flattened(gradients)])
     return list(zip(merged[::MERGE_OUTPUTS], merged[1::MERGE_OUTPUTS], strict=True))
 
 
 def measure(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> Tensor:
     results = [jax.ShapeDtypeStruct((2,), "float32")] * len(gradients)
-    inputs = row_kernels.merge_inputs(thread_count(), row_counts)
-    return jnp.stack(_call(MEASURE, results, [*inputs, *_flattened(gradients)]))
+    inputs = row_kernels.merge_inputs(_thread_count(), row_counts)
+    return jnp.stack(_call_everywhere(MEASURE, results, [*inputs, *_flattened(gradients)]))
 
 
 def admit(settings: Any, keys: Tensor, state: Sequence[Variable]) -> Tensor:
     written = [jnp.zeros(len(keys), "int32"), *(variable.value for variable in state)]
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in written]
-    rows, *new = _call(ADMIT, results, [settings, keys, *written])
+    rows, *new = _call_everywhere(ADMIT, _like(written), [settings, keys, *written])
     for variable, value in zip(state, new, strict=True):
         variable.assign(value)
     return rows

@@ -17,6 +17,7 @@ from talweg.backend.protocol import (
 )
 from talweg.backend.tensorflow import fusion, replicas, rows, settings, variables
 from talweg.backend.tensorflow import kernels as kernels
+from talweg.backend.tensorflow import processes as processes
 from talweg.backend.tensorflow.variables import tracing_for_xla
 
 # AutoGraph leaves Keras's code as it is, and should do so with ours. None of it needs rewriting,
@@ -73,10 +74,6 @@ can_fuse_now = fusion.can_fuse_now
 fuse = fusion.fuse
 summed_replicas = separate_replicas = replicas.summed_replicas
 share_rows = replicas.share_rows
-is_chief = replicas.is_chief
-process_count = replicas.process_count
-is_split_among_processes = replicas.is_split_among_processes
-wait_for_workers = replicas.wait_for_workers
 across_replicas = replicas.across_replicas
 in_replicas = replicas.in_replicas
 StandInVariable = variables._IntegersInCheckpoints

@@ -19,27 +19,6 @@ def share_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: `across_replicas` joins their rows."""
 
 
-def is_chief(model: Any) -> bool:
-    return bool(model.distribute_strategy.extended.should_checkpoint)
-
-
-def process_count(model: Any) -> int:
-    strategy = model.distribute_strategy
-    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        return 1
-    return int(strategy.num_replicas_in_sync // len(strategy.extended.worker_devices))
-
-
-def is_split_among_processes(variable: Variable) -> bool:
-    return False  # the strategies that Keras supports mirror their variables
-
-
-def wait_for_workers(model: Any) -> None:
-    strategy = getattr(model, "distribute_strategy", None)
-    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        strategy.reduce("SUM", strategy.run(lambda: tf.constant(0.0)), axis=None).numpy()
-
-
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
     if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
         _once_computed(action, gradients)

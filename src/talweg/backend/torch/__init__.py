@@ -12,7 +12,9 @@ from talweg.backend import uncompiled
 from talweg.backend.protocol import FindRenewal, Function, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 from talweg.backend.torch import devices, fusion, lookups, replicas, rows
+from talweg.backend.torch import joining as joining
 from talweg.backend.torch import kernels as kernels
+from talweg.backend.torch import processes as processes
 
 _SWAPPED_AT_ONCE = 2**22  # bytes
 
@@ -66,10 +68,6 @@ expect_rows = lookups.expect_rows
 fuse = fusion.fuse
 can_fuse_now = fusion.can_fuse_now
 share_rows = replicas.share_rows
-is_chief = replicas.is_chief
-process_count = replicas.process_count
-is_split_among_processes = replicas.is_split_among_processes
-wait_for_workers = replicas.wait_for_workers
 
 _LONGEST_SUM = 2**18  # on the host, the norm of 2**25 entries in one piece is 0.2% too small
 
@@ -248,7 +246,7 @@ def summed_replicas() -> int:
 
 
 def separate_replicas() -> int:
-    return process_count(None)
+    return processes.count(None)
 
 
 def across_replicas(action: Callable[[list[Any]], None], gradients: list[Any]) -> None:

@@ -14,32 +14,11 @@ import torch.distributed as distributed
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from talweg.backend.protocol import Tensor, Variable
+from talweg.backend.torch.processes import is_distributed
 
 _wanted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _groups = WeakTensorKeyDictionary()
-
-
-def is_distributed() -> bool:
-    return bool(distributed.is_available() and distributed.is_initialized())
-
-
-def is_chief(model: Any) -> bool:
-    return not is_distributed() or bool(distributed.get_rank() == 0)
-
-
-def process_count(model: Any) -> int:
-    return int(distributed.get_world_size()) if is_distributed() else 1
-
-
-def is_split_among_processes(variable: Variable) -> bool:
-    placements = getattr(variable.value, "placements", ())  # of a `DTensor`
-    return not all(placement.is_replicate() for placement in placements)
-
-
-def wait_for_workers(model: Any) -> None:
-    if is_distributed():
-        distributed.barrier()
 
 
 def has_hook(table: Tensor) -> bool:

@@ -97,11 +97,15 @@ def write_rows(variable: Variable, ids: Tensor, values: Tensor) -> None:
         ids, values = _with_harmless_padding(table, ids, values)
     if current_stateless_scope() is not None:
         variable.assign(table.index_copy(0, ids, values))
-    elif _has_wide_rows(table) and _has_wide_rows(values):
-        # `index_copy_` moves one element at a time, so give it the widest there is.
-        table.view(torch.complex128).index_copy_(0, ids, values.view(torch.complex128))
     else:
-        table.index_copy_(0, ids, values)
+        copy_rows(table, ids, values)
+
+
+def copy_rows(table: Tensor, ids: Tensor, values: Tensor) -> None:
+    if _has_wide_rows(table) and _has_wide_rows(values):
+        # `index_copy_` moves one element at a time, so give it the widest there is.
+        table, values = table.view(torch.complex128), values.view(torch.complex128)
+    table.index_copy_(0, ids, values)
 
 
 def integer_rows_dtype(dtype: str, stand_in: str) -> str:

@@ -1,12 +1,14 @@
 """Summing the gradients of repeated ids: by a kernel where one can run, else by the framework."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import keras
 
-from talweg.backend import Tensor, Variable, kernels, native
+from talweg.backend import Tensor, Variable, joiner, kernels, native
+from talweg.backend.protocol import IdsAndValues
 from talweg.engine.gradients import (
     CheckedRows,
     Gradient,
@@ -44,22 +46,27 @@ def merged_rows(ids: Tensor, values: Tensor, row_count: int) -> TouchedRows:
 
 
 def merged(pairs: Pairs, jit_compile: bool | str) -> Pairs:
-    """With `TouchedRows` in the place of all `CheckedRows`; a kernel merges all tables at once."""
-    pairs, by_kernel = list(pairs), []
+    """With `TouchedRows` in the place of all `CheckedRows`, of all tables at once if that helps."""
+    pairs = list(pairs)
     places = [place for place, (rows, _) in enumerate(pairs) if type(rows) is CheckedRows]
     obstacles = why_no_kernel([pairs[place][1] for place in places], jit_compile)
+    by_merger = defaultdict(list)
     for place, obstacle in zip(places, obstacles, strict=True):
-        if obstacle:
-            (ids, values), table = pairs[place]
-            pairs[place] = merged_rows(ids, values, table.shape[0]), table
-        else:
-            by_kernel.append(place)
-    if by_kernel:
-        gradients, tables = zip(*(pairs[place] for place in by_kernel), strict=True)
-        results = kernels.merge(gradients, [table.shape[0] for table in tables])
-        for place, rows, table in zip(by_kernel, results, tables, strict=True):
+        by_merger[_merge_by_framework if obstacle else kernels.merge].append(place)
+    for merge, own in by_merger.items():
+        gradients, tables = zip(*(pairs[place] for place in own), strict=True)
+        results = merge(gradients, [table.shape[0] for table in tables])
+        for place, rows, table in zip(own, results, tables, strict=True):
             pairs[place] = TouchedRows(*rows), table
     return pairs
+
+
+def _merge_by_framework(
+    gradients: Sequence[IdsAndValues], row_counts: list[int]
+) -> list[IdsAndValues]:
+    if joiner:
+        return joiner.merge(gradients, row_counts)
+    return [native.merge_rows(*rows, n) for rows, n in zip(gradients, row_counts, strict=True)]
 
 
 def standardize(gradient: Any, variable: Variable, is_table: bool) -> Gradient:

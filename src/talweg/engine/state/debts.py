@@ -77,23 +77,18 @@ class Debts(NamedTuple):
         # A matrix, so that nothing takes it for one number a row of a table of three.
         return cls(table, notes, maker.add_slot(table, _TOTALS, 0.0, (1, 3), totals_dtype))
 
-    def read(self, ids: Tensor | None = None) -> State:
-        """All rows' notes, or those of `ids`, each shaped to broadcast against the rows."""
-        notes = native.read(self.notes) if ids is None else native.read_rows(self.notes, ids)
+    def fields_of(self, notes: Tensor) -> State:
+        """Of some rows of `notes`, each shaped to broadcast against those of the table."""
         fields = (along_rows(x, len(self.table.shape)) for x in native.unstack(notes, axis=1))
         return dict(zip(FIELDS, fields, strict=True))
 
-    def write(self, state: State, ids: Tensor | None = None) -> None:
+    def notes_of(self, state: State) -> Tensor:
         fields = native.stack([native.reshape(state[name], (-1,)) for name in FIELDS])
-        notes = native.einsum("fr->rf", fields)
-        if ids is None:
-            native.write(self.notes, notes)
-        else:
-            native.write_rows(self.notes, ids, notes)
+        return native.einsum("fr->rf", fields)
 
     def forgive(self, rows: Tensor | None = None) -> None:
         """These rows, or all, move no more for the steps so far. Their state still fades."""
-        notes = self.read()
+        notes = self.fields_of(native.read(self.notes))
         totals = native.cast_like(native.read(self.totals), notes[TOUCHED_AT])
         clock, decay, _ = native.unstack(native.reshape(totals, (3,)))
         gaps = steps_since(notes[TOUCHED_AT], clock)
@@ -101,7 +96,7 @@ class Debts(NamedTuple):
         if rows is not None:
             mask = along_rows(rows, len(self.table.shape))
             paid = {name: native.where(mask, paid[name], notes[name]) for name in paid}
-        self.write(notes | paid)
+        native.write(self.notes, self.notes_of(notes | paid))
 
 
 class DebtKeeper:

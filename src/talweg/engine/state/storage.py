@@ -12,7 +12,7 @@ from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.watching import own_writes, report_load, watchers_of
 from talweg._core.notices import Notices
 from talweg._core.variables import path_of
-from talweg.backend import Variable, native
+from talweg.backend import Tensor, Variable, native, processes
 from talweg.engine.state import rounding
 from talweg.engine.state.debts import without_catch_up
 from talweg.engine.state.frozen import (
@@ -31,6 +31,7 @@ _SCALER_LOST = (
     "with `talweg.optimizers.LossScaleOptimizer`, which is saved with the model."
 )
 _CHECKSUMS = "weight_checksums"  # of the weights that the state's copies belong to
+_UNKNOWN = -1  # the checksum of a weight that no process has whole
 _APART = "saved_apart"  # from the weights, which then may be set before or after it is loaded
 
 
@@ -123,7 +124,7 @@ class Storage:
                 stored = without_places(stored, state.get(FROZEN_WEIGHTS, []))
             checksums = zip(weights, stored, _checksums(weights), strict=False)
             for weight, saved, now in checksums:
-                if saved != now:
+                if saved != now and _UNKNOWN not in (saved, now):
                     for watcher in watchers_of(weight):
                         watcher.after_unseen_assign(weight)
         waiting.redo_assignments()
@@ -164,12 +165,15 @@ class Storage:
 
 
 def _checksums(weights: list[Variable]) -> list[int]:
+    return [_checksum(native.read(weight)) for weight in weights]
+
+
+def _checksum(x: Tensor) -> int:
     """Through the rows' hashes, which are several times quicker than a CRC of the bytes."""
-    rows = (
-        native.host_bytes(native.read(weight)).reshape(max((*weight.shape, 1)[0], 1), -1)
-        for weight in weights
-    )
-    return [zlib.crc32(row_hashes(each).data) for each in rows]
+    if processes.shards(x):
+        return _UNKNOWN
+    rows = native.host_bytes(x).reshape(max((*x.shape, 1)[0], 1), -1)
+    return zlib.crc32(row_hashes(rows).data)
 
 
 def _fitting(saved: list[Any], frozen: Any, variables: list[Variable]) -> list[Any] | None:

@@ -1,6 +1,6 @@
 """One variable with its state, and the two ways to run a rule on it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -76,24 +76,33 @@ class Parameter:
             for name, slot in wanted.items()
         )
 
+    def state_of(self, stored: Sequence[Tensor]) -> State:
+        """What a rule sees, from the values of the `columns` after the first."""
+        state = dict(zip(self.slots, stored, strict=False))
+        state |= {name: rounding.widened(state[name], self.dtype) for name in self.narrow}
+        return state | self.debts.fields_of(stored[-1]) if self.debts else state
+
+    def stored_for(self, state: State) -> list[Tensor]:
+        """The reverse of `state_of`."""
+        stored = [
+            rounding.bits_of(state[name]) if slot.dtype == rounding.BITS else state[name]
+            for name, slot in self.slots.items()
+        ]
+        return [*stored, self.debts.notes_of(state)] if self.debts else stored
+
     def read_state(self, ids: Tensor | None = None) -> State:
         """Whole, or the rows `ids`."""
-        state = {
-            name: native.read(slot) if ids is None else native.read_rows(slot, ids)
-            for name, slot in self.slots.items()
-        }
-        state |= {name: rounding.widened(state[name], self.dtype) for name in self.narrow}
-        return state | self.debts.read(ids) if self.debts else state
+        own = self.columns()[1:]
+        return self.state_of(
+            [native.read(v) if ids is None else native.read_rows(v, ids) for v in own]
+        )
 
     def write_state(self, state: State, ids: Tensor | None = None) -> None:
-        for name, slot in self.slots.items():
-            value = rounding.bits_of(state[name]) if slot.dtype == rounding.BITS else state[name]
+        for variable, value in zip(self.columns()[1:], self.stored_for(state), strict=True):
             if ids is None:
-                native.write(slot, value)
+                native.write(variable, value)
             else:
-                native.write_rows(slot, ids, value)
-        if self.debts:
-            self.debts.write(state, ids)
+                native.write_rows(variable, ids, value)
 
     def rounded_columns(self) -> dict[int, int]:
         """For the places among `columns` of those in half precision, their number in `rounding`."""

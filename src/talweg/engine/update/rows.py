@@ -87,7 +87,9 @@ def plan_for(
     updates: list[Update], numbers: StepNumbers, settings: Settings, plans: Plans, notices: Notices
 ) -> RowPlan:
     def loaded(update: Update) -> Traced | str:
-        traced = _trace(update.parameter, update.formula(settings), update.step(numbers, "float32"))
+        traced = trace_of(
+            update.parameter, update.formula(settings), update.step(numbers, "float32")
+        )
         if not isinstance(traced, str) and (failure := kernels.why_not_compiled(traced.program)):
             warn_of_failure(failure, notices)
             return failure
@@ -112,7 +114,7 @@ def plan_for(
     )
 
 
-def _trace(parameter: Parameter, formula: Formula, step: Step) -> Traced | str:
+def trace_of(parameter: Parameter, formula: Formula, step: Step) -> Traced | str:
     """Twice, for different numbers of rows: a rule that depends on that number gives two."""
     names = list(step.shared)
     shapes = [parameter.shape, *(tuple(slot.shape) for slot in parameter.slots.values())]

@@ -29,6 +29,7 @@ from talweg.engine.tables import TablePath, not_a_table_message
 from talweg.engine.update import dense, ema, rows
 from talweg.engine.update.catching_up import with_totals
 from talweg.engine.update.constraints import RowConstraints
+from talweg.engine.update.joined import run_joined
 from talweg.engine.update.numbers import StepNumbers
 from talweg.engine.update.parameter import Parameter, Update
 from talweg.engine.update.plans import Plans
@@ -236,7 +237,7 @@ class RuleStage(Stage):
         if averages and (settings.ema or averages.jit_compile != settings.jit_compile):
             averages = None
         left, written = dense.run_fused(updates, numbers, averages, settings, self._plans, warn)
-        for update in left:
+        for update in run_joined(left, numbers, settings, self._plans):
             is_by_rows = isinstance(update.gradient, TouchedRows)
             run = update.run_on_rows if is_by_rows else update.run_densely
             run(update.formula(settings), update.step(numbers, update.parameter.dtype))

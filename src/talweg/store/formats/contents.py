@@ -38,12 +38,14 @@ class Contents:
     Attributes:
         arrays: By their paths in Keras's weights file.
         layer_names: By the paths of that file's groups "vars".
+        part: Of one that is about to be saved, this worker's tiles of the sharded arrays.
     """
 
     arrays: Mapping[str, Array]
     layer_names: dict[str, str]
     manifest: Manifest
     known_digests: dict[str, str] = field(default_factory=dict)
+    part: "Contents | None" = None
 
     @cached_property
     def details(self) -> dict[str, Any]:
@@ -63,9 +65,8 @@ class Contents:
         return self.known_digests
 
     def fingerprint(self) -> "Fingerprint":
-        return Fingerprint(
-            {k: d for k, d in self.digests().items() if k != METADATA}, self.manifest
-        )
+        digests = self.digests() | (self.part.digests() if self.part else {})
+        return Fingerprint({k: d for k, d in digests.items() if k != METADATA}, self.manifest)
 
     def detached(self) -> Self:
         """With memory of its own, where it had borrowed that of variables."""

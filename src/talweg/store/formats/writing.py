@@ -1,8 +1,9 @@
 """From a checkpoint's contents to the folder: as a whole file, or as a delta."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 
 from talweg.store.files import CheckpointError
 from talweg.store.folder import Folder
@@ -10,13 +11,17 @@ from talweg.store.formats import keras_file
 from talweg.store.formats.baseline import Baseline, Link
 from talweg.store.formats.contents import Contents
 from talweg.store.formats.delta_file import Chain
+from talweg.store.formats.opening import Opened
 from talweg.store.names import delta_suffix
 from talweg.store.ranking import Candidate
 from talweg.store.reading import View, file_of
 
-Write = Callable[[int, Collection[str], float | None], Candidate | None]
-"""Offers a file at a step, for some roles, with a score."""
+Put = Callable[[str, Callable[[Path], None]], Candidate | None]
+"""Puts a file in the folder, given its suffix and the function that writes it."""
 
+Write = Callable[[Put], Candidate | None]
+
+BASE_SUFFIX = ".weights.h5"
 _NO_BASELINE = Baseline((), {})
 
 
@@ -27,21 +32,28 @@ class WholeFiles:
     def prepare(self, contents: Contents, name: str, detach: bool) -> Write:
         """With `detach`, what is returned may be called in any thread while training goes on."""
         write = partial(keras_file.write, contents.detached() if detach else contents)
-        return lambda step, roles, score: self._folder.offer(
-            name, step, score, roles, self._suffix, write
-        )
+        has_parts = contents.part is not None  # and so is no archive that Keras could load
+        return lambda put: put(BASE_SUFFIX if has_parts else self._suffix, write)
+
+    def go_on_from(self, view: View, name: str, found: Opened | None) -> None:
+        """This checkpoint has been resumed."""
 
 
 class Deltas(WholeFiles):
-    """Checkpoints with and without the optimizer make separate chains."""
+    """Checkpoints with and without the optimizer make separate chains.
 
-    def __init__(self, folder: Folder) -> None:
-        super().__init__(folder, ".weights.h5")
+    Args:
+        part: The number of the parts that this writes, in the place of main files.
+    """
+
+    def __init__(self, folder: Folder, part: int | None = None) -> None:
+        super().__init__(folder, BASE_SUFFIX)
+        self._part = part
         self._baselines: dict[tuple[str, bool], Baseline] = {}
 
     def prepare(self, contents: Contents, name: str, detach: bool) -> Write:
         series = name, contents.manifest["optimizer"] is not None
-        with self._folder.reading() as view:
+        with self._folder.reading(takes_lock=self._part is None) as view:
             baseline = self._baselines.pop(series, None) or self._found(view, *series)
             usable = self._usable_links(view, baseline)
         try:
@@ -55,12 +67,11 @@ class Deltas(WholeFiles):
         delta = delta.detached() if delta and detach else delta
         write_base = None if delta else super().prepare(contents, name, detach)
 
-        def write(step: int, roles: Collection[str], score: float | None) -> Candidate | None:
+        def write(put: Put) -> Candidate | None:
             if delta:
-                suffix = delta_suffix(following.links[-1].file)
-                saved = self._folder.offer(name, step, score, roles, suffix, delta.write)
+                saved = put(delta_suffix(following.links[-1].file), delta.write)
             else:
-                saved = write_base and write_base(step, roles, score)
+                saved = write_base and write_base(put)
             with suppress(OSError):  # without a baseline, the next save finds one in the folder
                 if saved is not None:
                     links = [*following.links, self._link(file_of(saved))]
@@ -69,17 +80,21 @@ class Deltas(WholeFiles):
 
         return write
 
-    def go_on_from(self, view: View, name: str, found: tuple[Candidate, Chain] | None) -> None:
-        """After a resume, which may have passed over damage that no stamp shows."""
-        files = view.chain(found[0]) if found else []
+    def _own_file(self, view: View, candidate: Candidate) -> Candidate | None:
+        return candidate if self._part is None else view.parts(candidate).get(self._part)
+
+    def go_on_from(self, view: View, name: str, found: Opened | None) -> None:
+        """A resume may have passed over damage that no stamp shows."""
+        own = found and self._own_file(view, found.candidate)
+        files, chain = view.chain(own) if own else [], found and found.chains.get(self._part)
         self._baselines = {
             series: baseline
             for series, baseline in self._baselines.items()
             if series[0] != name or [link.file for link in baseline.links] == files
         }
-        if found and not view.place.has_lock:  # later, the files would have to be fetched again
-            series = name, found[1].contents.manifest["optimizer"] is not None
-            self._baselines[series] = Baseline.of_chain(found[1], list(map(self._link, files)))
+        if chain and not view.place.has_lock:  # later, the files would have to be fetched again
+            series = name, chain.contents.manifest["optimizer"] is not None
+            self._baselines[series] = Baseline.of_chain(chain, list(map(self._link, files)))
 
     def _link(self, file: str) -> Link:
         return Link(file, self._folder.place.stamp(file), self._folder.place.size(file))
@@ -96,12 +111,13 @@ class Deltas(WholeFiles):
         """Of a checkpoint that an earlier process has left. Any will do, as content is compared."""
         roles = ("latest", "kept", "best") if has_optimizer else ("best", "latest", "kept")
         candidate = next((c for role in roles for c in view.candidates(name, role)), None)
-        if candidate is None or view.damage(candidate):
+        own = candidate and self._own_file(view, candidate)
+        if candidate is None or own is None or view.damage(own, parts=()):
             return _NO_BASELINE
         try:
-            with closing(Chain(view.fetch(candidate), view.may_be_adopted(candidate))) as chain:
+            with closing(Chain(view.fetch(own), view.may_be_adopted(candidate))) as chain:
                 if (chain.contents.manifest["optimizer"] is not None) != has_optimizer:
                     return _NO_BASELINE
-                return Baseline.of_chain(chain, list(map(self._link, view.chain(candidate))))
+                return Baseline.of_chain(chain, list(map(self._link, view.chain(own))))
         except ValueError:
             return _NO_BASELINE
