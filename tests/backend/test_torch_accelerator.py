@@ -18,7 +18,7 @@ pytestmark = pytest.mark.backend("torch")
 if BACKEND == "torch":
     import torch
 
-    from support.accelerator import accelerator
+    from support.accelerator import OperationCount, accelerator
     from talweg.backend.torch import devices
 
 COSINE = keras.optimizers.schedules.CosineDecay(0.1, 10, warmup_target=0.2, warmup_steps=2)
@@ -253,3 +253,67 @@ def test_the_host_s_copy_of_a_counter_follows_every_assignment(as_if_on_a_device
         assert counter.numpy() == count + 1
     optimizer.stateless_apply([v.value for v in optimizer.variables], [tensor(1)], [weight.value])
     assert native.read_counter(counter) == 9
+
+
+def like_tables(count, rows=5):
+    """Their lengths differ. Ids repeat, cancel and name the last row; one table has none."""
+    generator, steps = np.random.default_rng(0), []
+    tables = [variable(generator.normal(size=(rows + n, 4))) for n in range(count)]
+    for _ in range(4):
+        ids = [generator.integers(0, rows + n, 3 * n) for n in range(count)]
+        values = [generator.integers(-1, 2, (len(own), 1)) * np.ones(4) for own in ids]
+        steps.append(
+            [Rows(tensor(i, "int32"), tensor(v)) for i, v in zip(ids, values, strict=True)]
+        )
+    return tables, steps
+
+
+@pytest.mark.parametrize("is_on_device", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"catch_up": True, "weight_decay": 0.5}, {"state_dtype": "bfloat16"}], ids=str
+)
+def test_like_tables_together_equal_each_alone(options, is_on_device, as_if_on_a_device):
+    def outcome(places):
+        tables, steps = like_tables(4)
+        optimizer = Adam(0.1, lazy=True, jit_compile=False, **options)
+        for gradients in steps:
+            optimizer.apply([gradients[n] for n in places], [tables[n] for n in places])
+        return snapshot([tables[n] for n in places])
+
+    alone = [outcome([place])[0] for place in range(4)]
+    if is_on_device:
+        as_if_on_a_device()
+    assert_close(outcome(range(4)), alone)
+
+
+def test_a_rule_that_looks_across_rows_sees_one_table_at_a_time():
+    class Centered(SGD):
+        def rule(self, gradient, weight, state, step):
+            return weight - (gradient - gradient.mean()), state
+
+    tables = [variable(np.zeros((2, 1))), variable(np.zeros((2, 1)))]
+    rows = [Rows(tensor([0, 1], "int32"), tensor(x)) for x in ([[1], [3]], [[10], [30]])]
+    Centered(lazy=True, jit_compile=False).apply(rows, tables)
+    assert_identical(tables, [[[1], [-1]], [[10], [-10]]])
+
+
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_many_tables_take_half_the_operations_of_sparse_adam(is_on_device, as_if_on_a_device):
+    def operations_in_second_step(step):
+        step()
+        with OperationCount() as counted:
+            step()
+        return counted.count
+
+    ids, values = torch.tensor([[1, 3, 1]]), torch.ones(3, 4)
+    gradient = torch.sparse_coo_tensor(ids, values, (9, 4), check_invariants=False)
+    theirs = [torch.nn.Parameter(torch.ones(9, 4)) for _ in range(26)]
+    for table in theirs:
+        table.grad = gradient
+    peer = operations_in_second_step(torch.optim.SparseAdam(theirs).step)
+    if is_on_device:
+        as_if_on_a_device()
+    tables, optimizer = [variable(np.ones((9, 4))) for _ in theirs], LazyAdam(jit_compile=False)
+    ours = operations_in_second_step(lambda: optimizer.apply([gradient] * 26, tables))
+    print(ours, peer)
+    assert 0 < ours <= peer / 2

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from keras import callbacks
 
+import talweg
 from support.arrays import assert_close, assert_identical, snapshot
 from support.models import batch_norm_model, data, small_model
 from support.processes import start_python
@@ -111,6 +112,20 @@ def test_a_run_that_is_stopped_around_validations_ends_alike(
         assert_identical(resumed, weights)
         assert (resumed_rest, seen) == (rest, due)
     assert (tmp_path / "broken.csv").read_text() == (tmp_path / "unbroken.csv").read_text()
+
+
+@pytest.mark.full("jax", "tensorflow")
+def test_a_schedule_goes_on_after_a_stop_in_an_epoch_s_last_validation(tmp_path):
+    def script(folder, stop):
+        model = batch_norm_model(
+            talweg.optimizers.SGD(talweg.schedules.WarmupCosine(0.1, warmup=2))
+        )
+        listed = [stop, talweg.callbacks.RunLength()]
+        KeepCheckpoints(folder).fit(model, X, Y, epochs=2, callbacks=listed, **ARGUMENTS)
+        return snapshot(model.weights)
+
+    unbroken, _ = run_in_pieces(script, tmp_path / "unbroken", [])
+    assert_identical(run_in_pieces(script, tmp_path / "broken", [-1])[0], unbroken)
 
 
 class Scoring(callbacks.Callback):

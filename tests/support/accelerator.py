@@ -50,6 +50,16 @@ class Accelerator(TorchDispatchMode):
         return function(*arguments, **keywords)
 
 
+class OperationCount(TorchDispatchMode):
+    """Of those that are not views, and so would each be a launch on a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.count += not function.is_view
+        return function(*arguments, **(keywords or {}))
+
+
 class _Constructors(TorchFunctionMode):
     """The copy within `torch.tensor(data, device=...)` is hidden from the dispatcher."""
 

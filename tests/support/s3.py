@@ -47,6 +47,7 @@ def s3_server(bucket):
         patch.setitem(fsspec.config.conf, "s3", settings)
         try:
             fsspec.filesystem("s3").mkdir(bucket)
+            switch.settings = settings
             yield switch
         finally:
             server.shutdown()

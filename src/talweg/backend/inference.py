@@ -141,6 +141,10 @@ def summed_replicas() -> int:
     return 1
 
 
+def share_copies(weight: Variable, copies: Sequence[Variable]) -> None:
+    """Nothing to do: a weight has one value from the start."""
+
+
 def share_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: there are no replicas."""
 

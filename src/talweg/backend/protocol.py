@@ -350,6 +350,9 @@ class Backend(Protocol):
     def share_rows(self, tables: Sequence[Variable]) -> None:
         """Have replicas exchange these tables' touched rows, if they would not by themselves."""
 
+    def share_copies(self, weight: Variable, copies: Sequence[Variable]) -> None:
+        """If replicas are later given the first one's weight, they get its copies of that too."""
+
     def across_replicas(self, action: Callable[[list[Any]], None], gradients: list[Any]) -> None:
         """Run `action` once for all replicas, on the sum of their gradients."""
 

@@ -64,7 +64,7 @@ class RunLength(keras.callbacks.Callback):
             )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._first_epoch is None:
+        if not self._has_begun:  # a resumed run may have no batch left in its first epoch
             self._first_epoch = epoch
             if any(self._schedules()):
                 train_function.if_fit_fails(self.model, partial(self._let_go, self.model))

@@ -8,8 +8,8 @@ file. Nothing of the model is changed for that.
 import json
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -120,6 +120,17 @@ class _Writing(dict[str, Any]):
             self._recording.arrays[key] = sharded or np.asarray(keras.ops.convert_to_numpy(value))
 
 
+@contextmanager
+def _undistributed() -> Iterator[None]:
+    """Keras's first walk creates variables, which on JAX would wait for all other processes."""
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(distribution)
+
+
 def outline(model: Any, located: Sequence[Any]) -> Recording:
     """The layers' names and groups, without reading a variable."""
     return record(model, [], True, False, located, with_arrays=False)
@@ -148,7 +159,7 @@ def record(
         patches.divert_store(store, make=group_for)
 
     holder = _Holder(model, optimizers, are_hidden, divert)
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as hooks:
+    with tempfile.TemporaryDirectory() as scratch, _undistributed(), ExitStack() as hooks:
         for layer in located:
             hooks.enter_context(patches.noting_store(layer, partial(locate, layer)))
         if as_archive:
@@ -215,7 +226,7 @@ def replay(contents: Contents, model: Any, optimizers: Sequence[Any], are_hidden
 
     failures: list[OSError] = []
     variables = [*model.weights, *(each for own in optimizers for each in own.variables)]
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as hooks:
+    with tempfile.TemporaryDirectory() as scratch, _undistributed(), ExitStack() as hooks:
         for variable in variables:
             take = partial(_takes, variable, failures)
             hooks.enter_context(patches.taking_assignments(variable, take))

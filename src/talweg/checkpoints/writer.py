@@ -107,9 +107,10 @@ class Writer:
         """Nothing counts until the first worker's commit, which waits for all the parts."""
         with self.folder.awaiting_parts() if team.is_first else nullcontext(Parts()) as first:
             parts = team.first(lambda: first)
-            if contents.part and contents.part.arrays:
-                write = self.parts_of(team).prepare(contents.part, name, detach=False)
-                write(partial(self.folder.put_part, parts, name, step, team.rank))
+            with team.together():  # so that nothing is cleared away while another still writes
+                if contents.part and contents.part.arrays:
+                    write = self.parts_of(team).prepare(contents.part, name, detach=False)
+                    write(partial(self.folder.put_part, parts, name, step, team.rank))
             for records in team.gather(parts.records):
                 parts.records.update(records)
 

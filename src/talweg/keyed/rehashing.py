@@ -21,10 +21,9 @@ def rehashed(old: Array, steps: int, capacity: int) -> tuple[Array, Array]:
     for start in range(0, len(rows), len(room)):
         waiting = rows[start : start + len(room)]
         while len(waiting):
-            first, second = buckets_of(old[waiting, : HIGH + 1], len(room))
-            chosen: Array = np.where(room[second] > room[first], second, first)
-            has_room = room[chosen] > 0
-            waiting, chosen = waiting[has_room], chosen[has_room]
+            first, second = map(np.asarray, buckets_of(old[waiting, : HIGH + 1], len(room)))
+            chosen = np.where(room[second] > room[first], second, first)
+            waiting, chosen = waiting[room[chosen] > 0], chosen[room[chosen] > 0]
             buckets, winners = np.unique(chosen, return_index=True)
             room[buckets] -= 1
             targets[waiting[winners]] = buckets * BUCKET + room[buckets]

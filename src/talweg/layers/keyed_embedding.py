@@ -13,7 +13,7 @@ from talweg._core.keras_hooks.callers import caller
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg._core.memory import Array
 from talweg._core.serialization import register
-from talweg.backend import Tensor, Variable, native
+from talweg.backend import Tensor, Variable, native, processes
 from talweg.kernels import places
 from talweg.keyed import blanks, encoding
 from talweg.keyed.directory import Directory, Usage, is_no_padding
@@ -93,6 +93,18 @@ class KeyedEmbedding(keras.layers.Layer):
             autocast=False,
         )
         self._directory = Directory(self.name, self.capacity, self._add_integers)
+        if self.trainable:  # on JAX, an error within the first step would lose all weights
+            self._refuse_shards()
+
+    def _refuse_shards(self) -> None:
+        if (distribution := keras.distribution.distribution()) is None or processes.place()[1] == 1:
+            return
+        if any(axes := getattr(distribution.get_variable_layout(self.embeddings), "axes", ())):
+            raise NotImplementedError(
+                f"{self.name!r} cannot train while its table is sharded over several processes. "
+                "Leave it out of the layout map, or create it with `trainable=False`. "
+                f"Received: the layout {axes}"
+            )
 
     def _add_integers(self, name: str, shape: tuple[int, int]) -> Variable:
         return self.add_weight(
@@ -151,6 +163,7 @@ class KeyedEmbedding(keras.layers.Layer):
                 "they would give one row to different keys. Train it in one process, or under "
                 "JAX's `DataParallel`; or freeze it."
             )
+        self._refuse_shards()
         blanks.keep_state_true(getattr(model, "optimizer", None), self.embeddings, self._directory)
         return self._directory.admit(keys, self.admit_after, self._padding)
 

@@ -209,6 +209,10 @@ def summed_replicas() -> int:
 separate_replicas = summed_replicas
 
 
+def share_copies(weight: Variable, copies: Sequence[Variable]) -> None:
+    """Nothing to do: a weight has one value from the start."""
+
+
 def share_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: XLA partitions the step."""
 

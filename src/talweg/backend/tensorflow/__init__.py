@@ -74,6 +74,7 @@ can_fuse_now = fusion.can_fuse_now
 fuse = fusion.fuse
 summed_replicas = separate_replicas = replicas.summed_replicas
 share_rows = replicas.share_rows
+share_copies = replicas.share_copies
 across_replicas = replicas.across_replicas
 in_replicas = replicas.in_replicas
 StandInVariable = variables._IntegersInCheckpoints

@@ -15,6 +15,10 @@ def summed_replicas() -> int:
     return int(tf.distribute.get_strategy().num_replicas_in_sync)
 
 
+def share_copies(weight: Variable, copies: Sequence[Variable]) -> None:
+    """Nothing to do: a weight has one value from the start."""
+
+
 def share_rows(tables: Sequence[Variable]) -> None:
     """Nothing to do: `across_replicas` joins their rows."""
 

@@ -68,6 +68,7 @@ expect_rows = lookups.expect_rows
 fuse = fusion.fuse
 can_fuse_now = fusion.can_fuse_now
 share_rows = replicas.share_rows
+share_copies = replicas.share_copies
 
 _LONGEST_SUM = 2**18  # on the host, the norm of 2**25 entries in one piece is 0.2% too small
 

@@ -4,6 +4,7 @@ DDP takes sparse gradients only from torch's own embedding modules, and would se
 whole. So when it wraps a model, the lazy tables are taken off its list and get a hook of their own.
 """
 
+import gc
 import weakref
 from collections.abc import Sequence
 from functools import cache, partial
@@ -19,6 +20,7 @@ from talweg.backend.torch.processes import is_distributed
 _wanted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _groups = WeakTensorKeyDictionary()
+_copies = WeakTensorKeyDictionary()
 
 
 def has_hook(table: Tensor) -> bool:
@@ -40,14 +42,32 @@ def share_rows(tables: Sequence[Variable]) -> None:
         _wanted.update({id(table.value): table.value for table in tables})
 
 
+def share_copies(weight: Variable, copies: Sequence[Variable]) -> None:
+    if is_distributed():
+        _watch_for_ddp()
+        _copies.setdefault(weight.value, []).extend(weakref.ref(copy.value) for copy in copies)
+
+
 @cache
 def _watch_for_ddp() -> None:
-    torch.nn.modules.module.register_module_module_registration_hook(_take_over_tables)
+    torch.nn.modules.module.register_module_module_registration_hook(_when_wrapped)
 
 
-def _take_over_tables(ddp: Any, name: str, model: Any) -> None:
-    if name != "module" or not isinstance(ddp, torch.nn.parallel.DistributedDataParallel):
-        return
+def _when_wrapped(ddp: Any, name: str, model: Any) -> None:
+    if name == "module" and isinstance(ddp, torch.nn.parallel.DistributedDataParallel):
+        _take_over_tables(ddp, model)
+        _broadcast_copies(model, ddp.process_group)
+
+
+def _broadcast_copies(model: Any, group: Any) -> None:
+    gc.collect()  # or a dropped optimizer's copies might be gone in one process, but not in all
+    for weight in model.parameters():
+        for reference in _copies.get(weight, ()):
+            if (copy := reference()) is not None:
+                distributed.broadcast(copy.detach(), group=group, group_src=0)
+
+
+def _take_over_tables(ddp: Any, model: Any) -> None:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     taken = {id(parameter) for parameter in trained if id(parameter) in _wanted}
     if taken and len(taken) == len(trained):  # DDP refuses to have nothing to do

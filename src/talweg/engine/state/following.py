@@ -50,6 +50,8 @@ class Follower(Watcher):
         self._frozen_at: dict[int, int | None] = {}
         for variable in (self._counter, *weights, *(copy for own in copies for copy in own)):
             watch(variable, self)
+        for weight, own in zip(weights, copies, strict=True):
+            native.share_copies(weight, own)
 
     def _calls(self) -> int | None:
         return int(self._counter.numpy()) if keras_private.holds_value(self._counter) else None
