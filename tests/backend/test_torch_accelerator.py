@@ -315,5 +315,4 @@ def test_many_tables_take_half_the_operations_of_sparse_adam(is_on_device, as_if
         as_if_on_a_device()
     tables, optimizer = [variable(np.ones((9, 4))) for _ in theirs], LazyAdam(jit_compile=False)
     ours = operations_in_second_step(lambda: optimizer.apply([gradient] * 26, tables))
-    print(ours, peer)
     assert 0 < ours <= peer / 2

@@ -48,7 +48,7 @@ class TableJoiner(Protocol):
     def merge(self, gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
         """`Backend.merge_rows` for several tables at once."""
 
-    def kind_of(self, table: Variable) -> Hashable | None:
+    def kind_of(self, table: Variable, values: Tensor) -> Hashable | None:
         """Only tables of one kind can be joined, and none whose kind is None."""
 
     def join(self, gradients: Sequence[IdsAndValues], row_counts: list[int]) -> JoinedRows:

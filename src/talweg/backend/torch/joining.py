@@ -14,6 +14,12 @@ from talweg.backend.protocol import IdsAndValues, Tensor, Variable
 from talweg.backend.scopes import current_stateless_scope
 from talweg.backend.torch import devices, rows
 
+_MOST_ON_HOST = 2**16  # entries of one table's gradient; more are quicker alone, in the CPU's cache
+
+
+def _gains_by_joining(values: Tensor) -> bool:
+    return not devices.is_on_host(values) or values.numel() <= _MOST_ON_HOST
+
 
 def _repeated(numbers: Sequence[int], lengths: list[int], device: torch.device) -> Tensor:
     """The numbers reach a device as arguments of a kernel, since an upload would be a wait."""
@@ -23,9 +29,10 @@ def _repeated(numbers: Sequence[int], lengths: list[int], device: torch.device) 
 
 
 def merge(gradients: Sequence[IdsAndValues], row_counts: list[int]) -> list[IdsAndValues]:
-    alike = defaultdict(list)
+    alike = defaultdict[Hashable, list[int]](list)
     for place, (_, values) in enumerate(gradients):
-        alike[values.shape[1:], values.dtype, values.device].append(place)
+        kind = values.shape[1:], values.dtype, values.device
+        alike[kind if _gains_by_joining(values) else place].append(place)
     merged: dict[int, IdsAndValues] = {}
     for places in alike.values():
         own = _merge_alike([gradients[i] for i in places], [row_counts[i] for i in places])
@@ -53,9 +60,9 @@ def _merge_alike(gradients: list[IdsAndValues], row_counts: list[int]) -> list[I
     return list(zip(ids.split(lengths), sums.split(lengths), strict=True))
 
 
-def kind_of(table: Variable) -> Hashable | None:
+def kind_of(table: Variable, values: Tensor) -> Hashable | None:
     is_plain = type(table.value) is torch.nn.Parameter and current_stateless_scope() is None
-    return table.value.device if is_plain else None
+    return table.value.device if is_plain and _gains_by_joining(values) else None
 
 
 class _OnHost:

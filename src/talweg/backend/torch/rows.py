@@ -29,7 +29,7 @@ def nonzero_rows(x: Tensor) -> Tensor:
 def sparse_parts(gradient: Any) -> IdsAndValues | None:
     if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:
         return None
-    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+    if not gradient.is_sparse or len(gradient._indices()) != 1:
         gradient = gradient.to_dense().to_sparse(1)
     # The public `indices()` and `values()` insist on merging first, in the gradient's dtype.
     return gradient._indices()[0], gradient._values()

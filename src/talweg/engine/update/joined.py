@@ -24,8 +24,8 @@ def run_joined(
         return updates
     left, alike = [], defaultdict[Hashable, list[Update]](list)
     for update in updates:
-        table = update.parameter
-        if type(update.gradient) is TouchedRows and (kind := joiner.kind_of(table.variable)):
+        table, rows = update.parameter, update.gradient
+        if type(rows) is TouchedRows and (kind := joiner.kind_of(table.variable, rows.values)):
             form = table.row_layout(), table.is_table, repr(table.traits), frozen(update.constraint)
             alike[kind, table.set, form].append(update)
         else:
