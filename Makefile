@@ -94,6 +94,7 @@ bench: .venv/.dev
 		monitoring.py growth.py; do \
 		$(BIN)/python benchmarks/$$run --device $(DEVICE) || exit; done
 	test $(DEVICE) != cpu || $(BIN)/python benchmarks/memory.py --rows 400000 4000000
+	test $(DEVICE) != cpu || $(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/kills.py
 	$(BIN)/python benchmarks/kills.py --incremental
 

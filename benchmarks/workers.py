@@ -1,7 +1,6 @@
 """Two processes on the loopback interface: a step, its traffic, a save, the peak, and kills.
 
-Each worker has a core of its own. On JAX the tables are replicated or sharded by row, and on torch
-they are under DDP.
+On JAX the tables are replicated or sharded by row, and on torch they are under DDP.
 """
 
 import argparse
@@ -27,7 +26,6 @@ RANK = int(os.environ.get("RANK", 0))
 
 
 def join(layout):
-    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[RANK % len(os.sched_getaffinity(0))]])
     if os.environ["KERAS_BACKEND"] == "torch":
         import torch.distributed
 
@@ -168,8 +166,10 @@ def start(backend, layout, folder, function, **arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    threads = max(os.cpu_count() // WORKERS, 1)
     variables = os.environ | DEVICES["cpu"] | {"KERAS_BACKEND": backend, "GLOO_SOCKET_IFNAME": "lo"}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(WORKERS)}
+    variables |= dict.fromkeys(("OMP_NUM_THREADS", "TALWEG_NUM_THREADS"), str(threads))
     job = json.dumps([layout, function.__name__, arguments])
     workers = []
     for rank in range(WORKERS):
@@ -251,8 +251,8 @@ def report_kills(backend, layout, kills):
         listed = json.loads(Path(folder, "run", "talweg-index.json").read_text())["files"]
         left = set(os.listdir(Path(folder, "run"))) - {*listed, "talweg-index.json", ".talweg-lock"}
     print(
-        f"{backend}, {layout}: {kills} kills in {confirmed} saves, {lost} losses, {len(left)} files "
-        f"left over; the other worker ended within {max(waits):.1f} s; the weights are "
+        f"{backend}, {layout}: {kills} kills in {confirmed} saves, {lost} losses, {len(left)} "
+        f"files left over; the other worker ended within {max(waits):.1f} s; the weights are "
         f"{'those' if ends[0] == ends[1] else 'NOT those'} of an unbroken run"
     )
     if lost or left or ends[0] != ends[1]:

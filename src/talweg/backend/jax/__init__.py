@@ -255,5 +255,8 @@ def constants_in(dtype: str) -> AbstractContextManager[Any]:
 
 
 def eagerly() -> AbstractContextManager[Any]:
-    scope: AbstractContextManager[Any] = jax.ensure_compile_time_eval()
+    """Only in a trace: it would also fold the program that shards a slot into one whole array."""
+    scope: AbstractContextManager[Any] = (
+        jax.ensure_compile_time_eval() if is_tracing() else nullcontext()
+    )
     return scope

@@ -79,13 +79,14 @@ def _thread_count() -> int:
     return max(thread_count() // meshes.local_device_count(), 1)
 
 
-def _flattened(gradients: Sequence[IdsAndValues]) -> list[Tensor]:
+def _flattened(gradients: Sequence[IdsAndValues], are_merged: bool = False) -> list[Tensor]:
     """An unsigned id that turns negative was out of range before."""
-    return [
+    flat = [
         tensor
         for ids, values in gradients
         for tensor in (ids.astype("int64" if ids.dtype.itemsize == 8 else "int32"), values)
     ]
+    return flat if are_merged else meshes.gathered(flat)
 
 
 def update(
@@ -103,7 +104,7 @@ def update(
         arguments = [settings, scalars, job.constants, *flat, *columns]
         return _call(job.program, _like(columns), arguments)
 
-    given = [jnp.array(numbers, "float32"), *_flattened(gradients)]
+    given = [jnp.array(numbers, "float32"), *_flattened(gradients, are_merged)]
     new = iter(meshes.on_each_device(on_own_rows, given, job.columns))
     for columns in job.columns:
         for variable in columns:

@@ -3,13 +3,15 @@
 Every device gets the global batch's ids and gradients, so what is sent follows the batch.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from talweg.backend.protocol import Tensor, Variable
 
@@ -44,6 +46,26 @@ def why_not(table: Variable) -> str | None:
     if getattr(sharding, "mesh", None) != mesh or any(sharding.spec[1:]):
         return _NOT_BY_ROW
     return None
+
+
+def gathered(parts: Sequence[Tensor]) -> list[Tensor]:
+    """A batch's ids and gradients, which reach all devices in one collective for each length."""
+    if (mesh := _mesh()) is None:
+        return list(parts)
+    by_batch = PartitionSpec(keras.distribution.distribution().batch_dim_name)
+    results, by_length = list(parts), defaultdict(list)
+    for place, x in enumerate(parts):
+        if x.size and x.dtype.itemsize == 4:
+            by_length[len(x)].append(place)
+    for length, places in by_length.items():
+        bits = [parts[place].view("int32").reshape(length, -1) for place in places]
+        joined = jnp.concatenate(bits, axis=1)
+        for spec in (by_batch, PartitionSpec()):
+            joined = jax.lax.with_sharding_constraint(joined, NamedSharding(mesh, spec))
+        ends = list(accumulate(x.shape[1] for x in bits))
+        for place, own in zip(places, jnp.split(joined, ends[:-1], axis=1), strict=True):
+            results[place] = own.view(parts[place].dtype).reshape(parts[place].shape)
+    return results
 
 
 def on_each_device(

@@ -7,7 +7,7 @@ whole. So when it wraps a model, the lazy tables are taken off its list and get 
 import gc
 import weakref
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from talweg.backend.torch.processes import is_distributed
 
 _wanted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-_groups = WeakTensorKeyDictionary()
+_exchanges = WeakTensorKeyDictionary()
 _copies = WeakTensorKeyDictionary()
 
 
@@ -33,7 +33,7 @@ def may_be_sparse(table: Tensor) -> bool:
 
 def shared(table: Tensor, gradient: Tensor) -> Tensor:
     """What the table's hook would make of a gradient that goes past it."""
-    return _averaged(_groups[table], gradient) if has_hook(table) else gradient
+    return _exchanges[table].averaged(gradient) if has_hook(table) else gradient
 
 
 def share_rows(tables: Sequence[Variable]) -> None:
@@ -76,29 +76,46 @@ def _take_over_tables(ddp: Any, model: Any) -> None:
         if id(table) in taken:
             ddp.parameters_to_ignore.add(path)
             if id(table) not in _hooked:
-                _hooked[id(table)], _groups[table] = table, ddp.process_group
+                _hooked[id(table)], _exchanges[table] = table, _Exchange(ddp.process_group)
                 distributed.broadcast(table.detach(), group=ddp.process_group, group_src=0)
-                table.register_hook(partial(_averaged, ddp.process_group))
+                table.register_hook(_exchanges[table].averaged)
 
 
-def _averaged(group: Any, gradient: Tensor | None) -> Tensor:
-    if gradient is None:  # `shared` has had it
-        return None
-    world = distributed.get_world_size(group)
-    if not gradient.is_sparse:
-        gradient = gradient / world
-        distributed.all_reduce(gradient, group=group)
-        return gradient
-    ids, values = gradient._indices()[0], gradient._values() / world
-    counts = _gathered(ids.new_full((1,), len(ids)), [1] * world, group).tolist()
-    ids, values = (_gathered(part, counts, group) for part in (ids, values))
-    return torch.sparse_coo_tensor(ids[None], values, gradient.shape, check_invariants=False)
+class _Exchange:
+    """Averages one table's gradient over the processes, mostly in a single collective."""
 
+    def __init__(self, group: Any) -> None:
+        self._group, self._world = group, distributed.get_world_size(group)
+        self._room = 0  # the most rows that a process had last time
 
-def _gathered(part: Tensor, counts: list[int], group: Any) -> Tensor:
-    """Every process's part, end to end. They are sent at one length."""
-    padded = part.new_zeros((max(counts), *part.shape[1:]))
-    padded[: len(part)] = part
-    received = [torch.empty_like(padded) for _ in counts]
-    distributed.all_gather(received, padded, group=group)
-    return torch.cat([piece[:count] for piece, count in zip(received, counts, strict=True)])
+    def averaged(self, gradient: Tensor | None) -> Tensor:
+        if gradient is None:  # `shared` has had it
+            return None
+        if not gradient.is_sparse:
+            gradient = gradient / self._world
+            distributed.all_reduce(gradient, group=self._group)
+            return gradient
+        own = gradient._indices()[0], gradient._values() / self._world
+        counts, ids, values = self._gathered(*own)
+        is_cut_short, self._room = max(counts) > self._room, max(counts)
+        if is_cut_short:
+            counts, ids, values = self._gathered(*own)
+        ids, values = torch.cat(ids), torch.cat(values)
+        return torch.sparse_coo_tensor(ids[None], values, gradient.shape, check_invariants=False)
+
+    def _gathered(self, ids: Tensor, values: Tensor) -> tuple[list[int], list[Any], list[Any]]:
+        """Each process's count, and as many of its ids and rows as there is room for."""
+        room, row = self._room, values.shape[1:]
+        values_size = room * row.numel() * values.itemsize
+        sent = ids.new_zeros(1 + room + -(-values_size // ids.itemsize))
+
+        def rows_in(message: Tensor) -> Tensor:
+            return message[1 + room :].view(values.dtype)[: room * row.numel()].view(room, *row)
+
+        length = min(len(ids), room)
+        sent[0], sent[1 : 1 + length], rows_in(sent)[:length] = len(ids), ids[:room], values[:room]
+        received = sent.new_empty((self._world, len(sent)))
+        distributed.all_gather(list(received), sent, group=self._group)
+        counts = received[:, 0].tolist()
+        parts = list(zip(received, counts, strict=True))
+        return counts, [x[1 : 1 + n] for x, n in parts], [rows_in(x)[:n] for x, n in parts]
