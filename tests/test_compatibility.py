@@ -1,6 +1,7 @@
 """What a release offered stays, and what it stored still loads.
 
 `python tests/test_compatibility.py` adds new names to the snapshot, and writes missing fixtures.
+That needs JAX.
 """
 
 import contextlib
@@ -20,15 +21,17 @@ import pytest
 from support.arrays import assert_close, snapshot
 from support.catalogue import NESTED, PRESETS, RULES, wrap
 from support.models import ROWS, Fixed, batch_norm_model, data, fit, small_model
+from support.shared_runs import laid_out
 from support.streams import gradients, initial_variables
+from support.workers import run_workers
 from talweg._core import keras_versions
 from talweg.cli import main
 from talweg.config.catalogue import families
 
 RELEASED = Path(__file__).parent / "data" / "released"
 SIGNATURES = RELEASED / "signatures.json"
-MODULES = """addons.callbacks addons.optimizers callbacks checkpoints config engine groups layers
-    losses metrics nan optimizers schedules transforms"""
+MODULES = """addons.callbacks addons.optimizers callbacks checkpoints config engine groups initializers
+    layers losses metrics nan optimizers schedules transforms"""
 
 
 def parameters_of(function):
@@ -135,8 +138,21 @@ def muon_model():
     return model
 
 
+def caught_up_model():
+    inner = talweg.optimizers.AdamW(0.05, weight_decay=0.1, lazy=True, catch_up=True)
+    return small_model(talweg.optimizers.MovingAverage(inner, 0.5))
+
+
+def keyed_model():
+    def layer(rows, width, **arguments):
+        return talweg.layers.KeyedEmbedding(rows, width, 2, plain_ids=True, **arguments)
+
+    return small_model(talweg.optimizers.LazyAdam(0.05), layer, rows=32)
+
+
 MODELS = {"nested": nested_model, "missing_labels": missing_labels_model}
 MODELS |= {"grouped": grouped_model, "muon": muon_model}
+MODELS |= {"caught_up": caught_up_model, "keyed": keyed_model}
 
 
 def resumable_run(folder, stop_after=None):
@@ -157,6 +173,11 @@ def resumable_run(folder, stop_after=None):
     ]
     keeper.fit(model, *data(), batch_size=4, epochs=1, verbose=0, callbacks=callbacks)
     return [weight[:ROWS].tolist() for weight in snapshot(model.weights)]
+
+
+def begin_sharded_run():
+    with laid_out("sharded"), contextlib.suppress(InterruptedError):
+        resumable_run(".", stop_after=3)
 
 
 def trained_on(model):
@@ -190,7 +211,11 @@ def write_fixtures(folder):
         expected["run"] = resumable_run(elsewhere)
     with contextlib.suppress(InterruptedError):
         resumable_run(folder / "run", stop_after=3)
-    (folder / "run" / ".talweg-lock").unlink(missing_ok=True)
+    this_file = importlib.import_module(Path(__file__).stem)
+    run_workers(this_file.begin_sharded_run, 2, folder / "sharded_run")
+    expected["sharded_run"] = expected["run"]
+    for name in ("run", "sharded_run"):
+        (folder / name / ".talweg-lock").unlink(missing_ok=True)
     for name, make in (RULES | PRESETS).items():
         optimizer, variables = make(lazy=True), initial_variables()
         rules[name] = {
@@ -234,7 +259,7 @@ def each_stored(*names):
 
 
 @pytest.mark.stack
-@each_stored("run")
+@each_stored("run", "sharded_run")
 def test_a_stored_run_goes_on_within_its_epoch(release, name, tmp_path):
     expected = json.loads((release / "expected.json").read_text())[name]
     folder = shutil.copytree(release / name, tmp_path / "copy")

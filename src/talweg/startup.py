@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 BACKENDS = ("tensorflow", "jax", "torch")
 
 

@@ -20,7 +20,7 @@ def free_port():
 
 @contextmanager
 def started(function, count, folder, devices=1, **variables):
-    """Each worker calls this function of a module in `support`, with `devices` of its own."""
+    """Each worker calls this function of a module in `tests`, with `devices` of its own."""
     program = f"import {function.__module__} as module; module.{function.__name__}()"
     if BACKEND == "jax":  # which must come before anything computes
         program = f"""
