@@ -27,7 +27,6 @@ class Task:
     batch_size: int
     steps: int
     contenders: dict
-    baseline: str = "Keras AdamW"
 
     def compiled_for(self, name, settings):
         model = self.model("sgd")
@@ -49,6 +48,7 @@ def contenders(rate, lazy=False):
     if lazy:
         rowwise = ours(optimizers.Adagrad, rowwise=True, initial_accumulator_value=0.0)
         entries["LazyAdam"] = ours(optimizers.LazyAdam), first
+        entries["AdamW, catch_up"] = ours(optimizers.AdamW, catch_up=True), first
         entries["Adagrad, row-wise"] = rowwise, {"learning_rate": 10 * rate, "weight_decay": 0.1}
     else:
         entries["Muon"] = muon, first
@@ -71,7 +71,7 @@ def movielens(full_size):
 
         return demo["rating_model"](float(splits[0][1].mean()), table, optimizer)
 
-    return Task(model, *splits, 1024, 600, contenders(0.01, lazy=True), "LazyAdam")
+    return Task(model, *splits, 1024, 600, contenders(0.01, lazy=True))
 
 
 def mnist(full_size):

@@ -125,7 +125,7 @@ def curves_of(task_name, folder):
         results[name] = tuned(task.contenders[name][1], curve, target)
         path.write_text(json.dumps(results))
         print(task_name, name, {k: v for k, v in results[name].items() if k != "curve"}, flush=True)
-    return task, results
+    return results
 
 
 def measure(task_name, name):
@@ -138,10 +138,10 @@ def measure(task_name, name):
     fit_in_turns(model, *rows_of(task.training, ids), task.batch_size)
 
 
-def report(task_name, task, results, ms, ax):
+def report(task_name, results, ms, ax):
     target = results[REFERENCE]["target"]
-    baseline = results[task.baseline]["steps"]
-    print(f"\n{task_name}: target {target:.4f}; times as a share of {task.baseline}'s")
+    baseline = results[REFERENCE]["steps"]
+    print(f"\n{task_name}: target {target:.4f}; times as a share of {REFERENCE}'s")
     print(f"  {'':<20}learning_rate, {', '.join(LADDERS)}")
     for name, result in results.items():
         steps, losses = np.transpose(result["curve"])
@@ -150,9 +150,9 @@ def report(task_name, task, results, ms, ax):
         if result["steps"]:
             seconds = result["steps"] * ms[name] / 1000
             line += f"{result['steps']:6} steps{seconds:8.2f} s"
-            line += f"{1000 * seconds / baseline / ms[task.baseline]:8.2f}" if baseline else ""
+            line += f"{1000 * seconds / baseline / ms[REFERENCE]:8.3f}"
         print(line if result["steps"] else f"{line}   never", flush=True)
-        ax.plot(steps * ms[name] / 1000, losses, label=name, lw=2.5 if name == task.baseline else 1)
+        ax.plot(steps * ms[name] / 1000, losses, label=name, lw=2.5 if name == REFERENCE else 1)
     ax.axhline(target, color="black", linestyle=":")
     lowest = min(loss for result in results.values() for _, loss in result["curve"])
     middle = np.median([result["curve"][1][1] for result in results.values()])
@@ -181,11 +181,11 @@ def main():
     found = {name: curves_of(name, arguments.curves) for name in arguments.tasks}
     figure = Figure((5 * len(found), 4), layout="constrained")
     axes = figure.subplots(1, len(found), squeeze=False)[0]
-    for ax, (task_name, (task, results)) in zip(
+    for ax, (task_name, results) in zip(
         axes, found.items() if arguments.rounds else (), strict=False
     ):
         runners = {n: Contender(__file__, backend, task_name=task_name, name=n) for n in results}
-        report(task_name, task, results, race(runners, arguments.rounds), ax)
+        report(task_name, results, race(runners, arguments.rounds), ax)
     figure.savefig(arguments.plot, dpi=80)
 
 

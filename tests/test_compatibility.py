@@ -30,8 +30,8 @@ from talweg.config.catalogue import families
 
 RELEASED = Path(__file__).parent / "data" / "released"
 SIGNATURES = RELEASED / "signatures.json"
-MODULES = """addons.callbacks addons.optimizers callbacks checkpoints config engine groups initializers
-    layers losses metrics nan optimizers schedules transforms"""
+MODULES = """addons.callbacks addons.optimizers callbacks checkpoints config engine groups
+    initializers layers losses metrics nan optimizers schedules transforms"""
 
 
 def parameters_of(function):
@@ -207,6 +207,8 @@ def write_fixtures(folder):
         (folder / name / ".talweg-lock").unlink(missing_ok=True)
         model.save_weights(folder / f"{name}.weights.h5")
         expected[name] = [weight.tolist() for weight in trained_on(model)]
+    exporting = ["--export", str(folder / "nested.trained.h5"), "--trained-only"]
+    main(["checkpoints", str(folder / "nested"), *exporting])
     with tempfile.TemporaryDirectory() as elsewhere:
         expected["run"] = resumable_run(elsewhere)
     with contextlib.suppress(InterruptedError):
@@ -214,7 +216,7 @@ def write_fixtures(folder):
     this_file = importlib.import_module(Path(__file__).stem)
     run_workers(this_file.begin_sharded_run, 2, folder / "sharded_run")
     expected["sharded_run"] = expected["run"]
-    for name in ("run", "sharded_run"):
+    for name in ("nested", "run", "sharded_run"):
         (folder / name / ".talweg-lock").unlink(missing_ok=True)
     for name, make in (RULES | PRESETS).items():
         optimizer, variables = make(lazy=True), initial_variables()
@@ -318,6 +320,14 @@ def test_stored_rules_and_configs_load(release):
     loaded = talweg.config.load(release / "config.json").to_dict()
     assert loaded["optimizer"]["adamw"].items() >= stored["optimizer"]["adamw"].items()
     assert loaded["swa"].items() >= stored["swa"].items()
+
+
+@each_stored("nested.trained.h5")
+def test_a_stored_file_of_what_was_trained_loads(release, name):
+    model, whole = nested_model(), nested_model()
+    talweg.checkpoints.load_trained(model, release / name)
+    whole.load_weights(next(release.glob("nested/*.keras")))
+    assert_close(model.weights, whole.weights, atol=0, rtol=0)
 
 
 def addons_multi_model():

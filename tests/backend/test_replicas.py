@@ -10,8 +10,8 @@ import pytest
 from support.arrays import assert_close
 from support.processes import finish, start_python
 from support.replicas import on_one_device
+from support.workers import LOOPBACK
 
-LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 # Each with its number of processes, and of results.
 PROGRAMS = {
     "tensorflow_mirrored": (1, 4),

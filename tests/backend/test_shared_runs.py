@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -130,3 +131,14 @@ def test_copies_follow_the_first_worker_s_initial_weights(tmp_path):
     run_workers(shared_runs.from_other_initial_weights, 2, tmp_path)
     for rule in ("LazyAdam", "Adam"):
         assert noted(tmp_path, rule, 2)
+
+
+def test_the_manual_s_script(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
+    first, second = run_workers(page.partition("```py\n")[2].partition("```")[0], 2, tmp_path)
+    assert "Epoch 3/3" in first
+    assert "Epoch" not in second
+    scores = [each.score for each in ModelSaver(tmp_path / "run").best()]
+    assert len(scores) == 3
+    assert scores[0] < scores[-1] / 2
+    assert bool(list(tmp_path.glob("run/*.part-1-*"))) == (BACKEND == "jax")

@@ -18,29 +18,34 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@contextmanager
-def started(function, count, folder, devices=1, **variables):
-    """Each worker calls this function of a module in `tests`, with `devices` of its own."""
+def _calling(function, devices):
     program = f"import {function.__module__} as module; module.{function.__name__}()"
-    if BACKEND == "jax":  # which must come before anything computes
-        program = f"""
-            import os, jax
-            jax.config.update("jax_num_cpu_devices", {devices})
-            jax.config.update("jax_cpu_collectives_implementation", "gloo")
-            address = "127.0.0.1:" + os.environ["MASTER_PORT"]
-            rank = int(os.environ["RANK"])
-            jax.distributed.initialize(
-                address, {count}, rank, coordinator_bind_address=address,
-                cluster_detection_method="deactivate", heartbeat_timeout_seconds=30,
-                shutdown_timeout_seconds=10,
-            )
+    if BACKEND == "torch":
+        return f"""
+            import torch.distributed as distributed
+            distributed.init_process_group("gloo")
             {program}
+            distributed.destroy_process_group()
         """
-    else:
-        program = f"import torch.distributed as d; d.init_process_group('gloo'); {program}"
-    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    variables |= {"WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": LOOPBACK, "JAX_PLATFORMS": "cpu"}
+    return f"""
+        import os, jax
+        jax.config.update("jax_num_cpu_devices", {devices})
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        count, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+        address = os.environ["JAX_COORDINATOR_BIND_ADDRESS"]
+        jax.distributed.initialize(address, count, rank, shutdown_timeout_seconds=20)
+        {program}
+    """
+
+
+@contextmanager
+def started(job, count, folder, devices=1, **variables):
+    """`job` is a whole program, or a function of a module in `tests` to call once all have met."""
+    program, port = job if isinstance(job, str) else _calling(job, devices), free_port()
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
+    variables |= {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}", "JAX_PLATFORMS": "cpu"}
     variables |= {"KERAS_TORCH_DEVICE": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    variables |= {"GLOO_SOCKET_IFNAME": LOOPBACK}
     Path(folder).mkdir(exist_ok=True)
     with ExitStack() as stack:
         workers = [start_python(program, folder, RANK=str(n), **variables) for n in range(count)]
@@ -49,6 +54,6 @@ def started(function, count, folder, devices=1, **variables):
         yield workers
 
 
-def run_workers(function, count, folder, **options):
-    with started(function, count, folder, **options) as workers:
+def run_workers(job, count, folder, **options):
+    with started(job, count, folder, **options) as workers:
         return list(map(finish, workers))
