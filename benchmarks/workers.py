@@ -229,11 +229,12 @@ def confirmed_steps(lines):
 
 def kill_once(workers, chance):
     """The first and the last confirmed step, and the seconds until the other worker had ended."""
-    first = next(confirmed_steps(workers[0].stdout))
+    confirmed = confirmed_steps(workers[0].stdout)
+    first, second = next(confirmed), next(confirmed)  # by when the step has been compiled
     time.sleep(chance.uniform(0, 0.3))
     victim, killed_at = workers[chance.randrange(WORKERS)], time.time()
     victim.kill()
-    last = max(confirmed_steps(workers[0].stdout), default=first)
+    last = max(confirmed, default=second)
     if not all(worker.wait(timeout=300) for worker in workers):
         sys.exit("A worker has ended without an error.")
     return first, last, time.time() - killed_at
