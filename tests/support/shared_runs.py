@@ -256,6 +256,10 @@ def refusals():
             )
         else:
             refused(NotImplementedError, "background", keeper=KeepCheckpoints("b", background=True))
+            stopping = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
+            refused(NotImplementedError, "restore_best_weights", callbacks=[stopping])
+            saving = keras.callbacks.ModelCheckpoint("model.keras")
+            refused(NotImplementedError, "ModelCheckpoint", callbacks=[saving])
             keras.distribution.distribution().auto_shard_dataset = False
             with pytest.raises(NotImplementedError, match="The plain callback"):
                 new_model().fit(x, y, callbacks=[KeepCheckpoints("plain")], verbose=0)

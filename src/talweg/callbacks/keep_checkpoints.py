@@ -21,7 +21,13 @@ from talweg.engine.chain.accumulation import warn_of_pending
 from talweg.engine.facade.base import RowAwareOptimizer
 from talweg.engine.facade.held import held
 from talweg.resuming import settings
-from talweg.resuming.arguments import check_model, feed_for, other_callbacks, with_defaults
+from talweg.resuming.arguments import (
+    check_model,
+    check_shards,
+    feed_for,
+    other_callbacks,
+    with_defaults,
+)
 from talweg.resuming.best import end_on_best
 from talweg.resuming.phases import Phase, progress_of
 from talweg.resuming.run import Run
@@ -209,8 +215,6 @@ class KeepCheckpoints(keras.callbacks.Callback):
             stopped. It is empty for a phase that another has followed.
         """
         check_model(model)
-        if self.background:
-            teams.refuse_shards(model, "`background=True`", "Use `incremental=True` to save sooner")
         if not self._keeps_latest:
             raise ValueError("`fit` goes on from the latest checkpoint. Received: keep_latest=0")
         if checks.flag("restore_best", restore_best) and not self._ranks:
@@ -223,6 +227,7 @@ class KeepCheckpoints(keras.callbacks.Callback):
         }
         given = with_defaults(fit_arguments) | own
         asked, listed = Phase.named(phase), other_callbacks(fit_arguments, self)
+        check_shards(model, listed, self.background)
         verbose = given["verbose"] if processes.is_chief(model) else 0
         self._preemption.requested, self.saver._writer.verbose = False, verbose
         with ExitStack() as cleanup:

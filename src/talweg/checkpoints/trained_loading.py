@@ -6,6 +6,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from talweg._core import checks
 from talweg.checkpoints import lora
 from talweg.checkpoints.capturing import ready
@@ -107,7 +109,7 @@ def _form_difference(contents: Contents, model: Any) -> str | None:
 
 def _base_difference(contents: Contents, model: Any) -> str | None:
     for digest, weight in zip(contents.details["base"], model.weights, strict=True):
-        if digest and digest != digest_of(borrowed(weight)):
+        if digest and digest != digest_of(np.asarray(borrowed(weight))):
             return (
                 f"it leaves out {weight.path!r}, which had other values in training. Load the same "
                 "base weights first, or pass `check_base=False`"

@@ -11,6 +11,7 @@ from talweg._core import checks
 from talweg._core.notices import Notices
 from talweg.backend import processes
 from talweg.backend.streams import stream_of
+from talweg.checkpoints import teams
 from talweg.resuming import pipelines
 from talweg.resuming.arrays import ArrayBatches, as_arrays, count_samples, select
 from talweg.resuming.feed import Feed
@@ -23,6 +24,17 @@ def check_model(model: Any) -> None:
         checks.reject("model", model, "a compiled Keras model")
     if processes.count(model) > 1 and (reason := processes.why_no_shared_run(model)):
         raise NotImplementedError(f"`KeepCheckpoints.fit` cannot train these workers: {reason}.")
+
+
+def check_shards(model: Any, callbacks: list[Any], in_background: bool) -> None:
+    """Refuse what would copy a sharded weight, before it fails at the end of an epoch."""
+    if in_background:
+        teams.refuse_shards(model, "`background=True`", "Use `incremental=True` to save sooner")
+    for callback in callbacks:
+        if getattr(callback, "restore_best_weights", False):
+            teams.refuse_shards(model, "`restore_best_weights`", "Give `fit` `restore_best=True`")
+        if isinstance(callback, keras.callbacks.ModelCheckpoint):
+            teams.refuse_shards(model, "`ModelCheckpoint`", "Leave it out, and `export` afterwards")
 
 
 def with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
