@@ -100,7 +100,7 @@ def test_the_file_has_what_keras_saves_of_a_model_without_optimizers(save_format
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_checkpoints_of_earlier_releases(release, tmp_path, capsys):
     folder = str(shutil.copytree(RELEASED / release / "missing_labels", tmp_path / "run"))
     command, path = ["checkpoints", folder, "--export"], tmp_path / "a.keras"

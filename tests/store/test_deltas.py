@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -31,7 +32,8 @@ class Series:
 
     def save(self, arrays, step, roles=("latest",), score=None):
         contents = Contents(arrays, {}, {"optimizer": None})
-        return self.deltas.prepare(contents, "model", detach=False)(step, roles, score)
+        put = partial(self.folder.offer, "model", step, score, roles)
+        return self.deltas.prepare(contents, "model", detach=False)(put)
 
     def chain(self, candidate):
         with self.store.folder.reading() as view:

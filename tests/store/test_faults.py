@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -34,7 +35,9 @@ def arrays_at(step, rows=9000):
 
 def save(files, step, manifest=None, **sizes):
     contents = Contents(arrays_at(step, **sizes), {}, manifest or {"optimizer": {}})
-    return files.prepare(contents, "model", detach=False)(step, ["latest"], None)
+    return files.prepare(contents, "model", detach=False)(
+        partial(files._folder.offer, "model", step, None, ["latest"])
+    )
 
 
 def resumed_step(store, **sizes):
@@ -160,7 +163,9 @@ def test_only_one_of_many_checkpoints_of_weights_alone_is_opened(tmp_path, monke
     store, opened, real = Store(tmp_path), [], opening.Chain
     for step in range(9):
         contents = Contents(arrays_at(0, 3), {}, {"optimizer": None})
-        KINDS["keras"](store.folder).prepare(contents, "model", False)(step, ["kept"], None)
+        KINDS["keras"](store.folder).prepare(contents, "model", False)(
+            partial(store.folder.offer, "model", step, None, ["kept"])
+        )
     monkeypatch.setattr(opening, "Chain", lambda *a, **k: opened.append(a) or real(*a, **k))
     with store.folder.reading() as view:
         candidate, chain = opening.newest(view, "model", store.reports.append)

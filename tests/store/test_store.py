@@ -105,10 +105,10 @@ def test_a_lost_or_damaged_index_costs_no_checkpoint(kind, tmp_path):
 
 
 def test_an_index_from_a_later_version_is_left_alone(tmp_path):
-    (tmp_path / INDEX_NAME).write_text('{"version": 3}')
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    (tmp_path / INDEX_NAME).write_text('{"version": 4}')
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
         Store(tmp_path)
-    assert (tmp_path / INDEX_NAME).read_text() == '{"version": 3}'
+    assert (tmp_path / INDEX_NAME).read_text() == '{"version": 4}'
 
 
 class Killed(BaseException):

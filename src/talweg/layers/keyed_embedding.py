@@ -281,7 +281,8 @@ class KeyedEmbedding(keras.layers.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
-        self._directory.note_refusals()
+        if self.built:
+            self._directory.note_refusals()
 
     def get_config(self) -> dict[str, Any]:
         names = "capacity", "output_dim", "admit_after", "padding_key", "plain_ids"
