@@ -21,6 +21,7 @@ from talweg.store.formats.contents import Contents
 from talweg.store.formats.hashing import row_hashes
 from talweg.store.formats.writing import Deltas
 from talweg.store.index import ROLES
+from talweg.store.team import Team
 
 pytestmark = pytest.mark.once
 
@@ -32,7 +33,7 @@ class Series:
 
     def save(self, arrays, step, roles=("latest",), score=None):
         contents = Contents(arrays, {}, {"optimizer": None})
-        put = partial(self.folder.offer, "model", step, score, roles)
+        put = partial(self.store.folder.offer, "model", step, score, roles)
         return self.deltas.prepare(contents, "model", detach=False)(put)
 
     def chain(self, candidate):
@@ -127,9 +128,9 @@ def test_a_damaged_link_falls_back_to_the_one_before(tmp_path):
         chain = series.chain(series.save({"table": table}, step))
     chain[2].write_bytes(b"")
     with series.store.folder.reading() as view:
-        candidate, found = opening.newest(view, "model", reports.append)
+        found = opening.newest(view, "model", reports.append, Team())
     with closing(found):
-        assert (candidate.step, found.contents.arrays["table"][:, 0].sum()) == (1, 200)
+        assert (found.candidate.step, found.contents.arrays["table"][:, 0].sum()) == (1, 200)
     assert f"it rests on {chain[2].name!r}" in reports[0]
 
 

@@ -17,6 +17,7 @@ from talweg.store.formats.contents import METADATA, Contents, bytes_array
 from talweg.store.formats.export import export
 from talweg.store.formats.writing import Deltas, WholeFiles
 from talweg.store.index import INDEX_NAME
+from talweg.store.team import Team
 
 pytestmark = pytest.mark.once
 KINDS = {
@@ -43,7 +44,7 @@ def save(files, step, manifest=None, **sizes):
 def resumed_step(store, **sizes):
     """Whatever it goes on from is exactly what was saved."""
     with store.folder.reading() as view:
-        candidate, chain = opening.newest(view, "model", store.reports.append)
+        candidate = (chain := opening.newest(view, "model", store.reports.append, Team())).candidate
     with closing(chain):
         expected = arrays_at(candidate.step, **sizes)
         assert chain.contents.manifest == {"optimizer": {}}
@@ -168,7 +169,7 @@ def test_only_one_of_many_checkpoints_of_weights_alone_is_opened(tmp_path, monke
         )
     monkeypatch.setattr(opening, "Chain", lambda *a, **k: opened.append(a) or real(*a, **k))
     with store.folder.reading() as view:
-        candidate, chain = opening.newest(view, "model", store.reports.append)
+        candidate = (chain := opening.newest(view, "model", store.reports.append, Team())).candidate
     chain.close()
     assert (candidate.step, len(opened)) == (8, 2)
 
