@@ -2,6 +2,7 @@
 
 import math
 import os
+import select
 import statistics
 import sys
 import tempfile
@@ -91,6 +92,7 @@ def move_to_huge_pages(model, x, y):
     def hurry(batch, logs):
         huge_pages.SCHEDULE[0] = 0
 
+    select.select([sys.stdin], [], [])  # for its turn: torch's threads crawl on shared cores
     model.fit(x, y, BATCH, shuffle=False, verbose=0)
     time.sleep(1)  # nothing moves in the first second
     numbers = sum(math.prod(v.shape) for v in (*model.weights, *model.optimizer.variables))
