@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import keras
 import numpy as np
@@ -152,7 +153,8 @@ def test_callbacks_that_have_run_and_weights_that_are_watched(tmp_path):
     callbacks += [instance_of(CLASSES[n], tmp_path) for n in names if "KeepCheck" not in n]
     inner = talweg.optimizers.LazyAdam(talweg.schedules.WarmupLinear(0.125))
     wrappers = talweg.optimizers
-    model = small_model(wrappers.Monitored(wrappers.EpochClock(wrappers.MovingAverage(inner))))
+    optimizer = wrappers.Monitored(wrappers.EpochClock(wrappers.MovingAverage(inner)))
+    model = small_model(optimizer, partial(talweg.layers.KeyedEmbedding, plain_ids=True))
     fit(model, callbacks=callbacks)
     for others in copies(callbacks):
         assert list(map(type, others)) == list(map(type, callbacks))

@@ -14,7 +14,7 @@ from support.catalogue import in_full, wrap
 from support.models import Fixed, data, fit, small_model
 from talweg import TalwegWarning
 from talweg.checkpoints import ModelSaver
-from talweg.optimizers import SGD, Adam, LazyAdam, Partition
+from talweg.optimizers import SGD, Adam, LazyAdam, MovingAverage, Partition
 from talweg.store.index import INDEX_NAME
 
 
@@ -248,11 +248,15 @@ def test_sharded_weights_are_refused_by_every_worker(tmp_path):
 
     distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
     try:
-        model, mesh = small_model(LazyAdam()), tensor.init_device_mesh("cpu", (1,))
+        model = small_model(MovingAverage(LazyAdam()))
+        model.optimizer.build(model.trainable_variables)
+        mesh, before = tensor.init_device_mesh("cpu", (1,)), model.get_weights()
         table = model.weights[0]
         table._value = tensor.distribute_tensor(table.value.detach(), mesh, [tensor.Shard(0)])
         with pytest.raises(NotImplementedError, match="'table/embeddings' is sharded"):
             ModelSaver(tmp_path).save_latest(model, 1)
+        model.save(tmp_path / "plain.keras")
+        assert_close(keras.saving.load_model(tmp_path / "plain.keras").get_weights(), before)
     finally:
         distributed.destroy_process_group()
 

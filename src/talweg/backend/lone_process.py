@@ -49,7 +49,7 @@ def is_spread(variable: Variable) -> bool:
     return False
 
 
-def shards(x: Tensor) -> list[Shard]:
+def shards(x: Tensor, name: str) -> list[Shard]:
     return []
 
 

@@ -61,7 +61,7 @@ class Processes(Protocol):
     def is_spread(self, variable: Variable) -> bool:
         """Whether it is one array over several processes, be it sharded or replicated."""
 
-    def shards(self, x: Tensor) -> list[Shard]:
+    def shards(self, x: Tensor, name: str) -> list[Shard]:
         """They cover it once. There are none if this process can read all of it by itself.
 
         Raises:

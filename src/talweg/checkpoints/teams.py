@@ -18,7 +18,7 @@ def sharded_weights(model: Any) -> list[Variable]:
     if processes.place()[1] == 1 or not isinstance(model, keras.Model):
         return []
     keras_versions.sync_state(model)
-    return [weight for weight in model.weights if processes.shards(native.read(weight))]
+    return [each for each in model.weights if processes.shards(native.read(each), each.path)]
 
 
 def of_shards(model: Any) -> Team:

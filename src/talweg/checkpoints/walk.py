@@ -65,11 +65,11 @@ def borrowed(variable: Variable) -> Any:
     dtype = keras.backend.standardize_dtype(variable.dtype)
     if dtype == "string" or 0 in variable.shape:
         return np.asarray(keras.ops.convert_to_numpy(variable))
-    return _sharded(value := native.read(variable)) or memory.on_host(value)
+    return _sharded(value := native.read(variable), variable.path) or memory.on_host(value)
 
 
-def _sharded(x: Any) -> Sharded | None:
-    if not (keras.ops.is_tensor(x) and (shards := processes.shards(x))):
+def _sharded(x: Any, name: str) -> Sharded | None:
+    if not (keras.ops.is_tensor(x) and (shards := processes.shards(x, name))):
         return None
     tiles = [
         Tile(worker, start, shape, None if own is None else memory.on_host(own))
@@ -116,7 +116,7 @@ class _Writing(dict[str, Any]):
         elif isinstance(value, np.ndarray):
             self._recording.arrays[key] = value
         else:
-            sharded = _sharded(value)
+            sharded = _sharded(value, key)
             self._recording.arrays[key] = sharded or np.asarray(keras.ops.convert_to_numpy(value))
 
 

@@ -75,7 +75,7 @@ def _start_of(index: tuple[slice, ...]) -> tuple[int, ...]:
     return tuple(span.start or 0 for span in index)
 
 
-def shards(x: Tensor) -> list[Shard]:
+def shards(x: Tensor, name: str) -> list[Shard]:
     """Of the processes that hold the same shard, the first answers for it."""
     if x.is_fully_addressable or x.is_fully_replicated:
         return []

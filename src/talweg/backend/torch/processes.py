@@ -71,10 +71,10 @@ def copy_from_chief(variables: Sequence[Variable]) -> None:
             x.copy_(new.view_as(x))
 
 
-def shards(x: Tensor) -> list[Shard]:
+def shards(x: Tensor, name: str) -> list[Shard]:
     if not all(placement.is_replicate() for placement in getattr(x, "placements", ())):
         raise NotImplementedError(
-            f"A weight of shape {tuple(x.shape)} is a sharded `DTensor`, which talweg cannot save "
-            "or load. Use torch's own distributed checkpoints, or shard on JAX."
+            f"{name!r} is sharded as a `DTensor`, which talweg cannot save or load. "
+            "Use torch's own distributed checkpoints, or shard on JAX."
         )
     return []

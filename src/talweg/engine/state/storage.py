@@ -12,7 +12,7 @@ from talweg._core.keras_hooks import keras_private
 from talweg._core.keras_hooks.watching import own_writes, report_load, watchers_of
 from talweg._core.notices import Notices
 from talweg._core.variables import path_of
-from talweg.backend import Tensor, Variable, native, processes
+from talweg.backend import Variable, native, processes
 from talweg.engine.state import rounding
 from talweg.engine.state.debts import without_catch_up
 from talweg.engine.state.frozen import (
@@ -165,12 +165,15 @@ class Storage:
 
 
 def _checksums(weights: list[Variable]) -> list[int]:
-    return [_checksum(native.read(weight)) for weight in weights]
+    return [_checksum(weight) for weight in weights]
 
 
-def _checksum(x: Tensor) -> int:
+def _checksum(weight: Variable) -> int:
     """Through the rows' hashes, which are several times quicker than a CRC of the bytes."""
-    if processes.shards(x):
+    try:
+        if processes.shards(x := native.read(weight), weight.path):
+            return _UNKNOWN
+    except NotImplementedError:  # Keras's own files can hold it all the same
         return _UNKNOWN
     rows = native.host_bytes(x).reshape(max((*x.shape, 1)[0], 1), -1)
     return zlib.crc32(row_hashes(rows).data)
