@@ -50,8 +50,8 @@ export TALWEG_CACHE_DIR ?= $(CURDIR)/.venv/kernel-cache
 test-jax rest-jax repeats-jax: QUICK_XLA += --xla_cpu_use_fusion_emitters=false
 test-jax rest-jax repeats-jax: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.venv/jax-cache
 test-jax rest-jax repeats-jax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
-# TensorFlow's slow tests take the longest, so they get a core of their own.
-rest-jax rest-torch: PRIORITY := nice
+# torch's slow tests are the shortest, so they give way.
+rest-torch: PRIORITY := nice
 PYTEST = KERAS_BACKEND=$* OMP_NUM_THREADS=1 XLA_FLAGS="$(QUICK_XLA)" \
 	$(PRIORITY) $(BIN)/pytest -q -p no:cacheprovider --durations=5 $(PYTEST_OPTIONS)
 

@@ -8,7 +8,7 @@ import pytest
 
 import talweg
 from support import catalogue
-from support.arrays import tensor, to_numpy
+from support.arrays import BACKEND, tensor, to_numpy
 from support.keyed import drifting, keyed_model, rows_of, seeded_layer
 from talweg._core import memory
 from talweg.keyed import blanks
@@ -17,6 +17,19 @@ from talweg.optimizers import SOAP, AdamW, MovingAverage
 pytestmark = pytest.mark.filterwarnings("ignore::talweg.SlowPathWarning")
 
 OF_KERAS = ("Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop")
+
+
+class StatelessScaler(keras.optimizers.LossScaleOptimizer):
+    """On JAX, Keras's scaler works only as `fit` calls it."""
+
+    def apply(self, gradients, weights):
+        if BACKEND != "jax":
+            return super().apply(gradients, weights)
+        state, values = ([each.value for each in group] for group in (self.variables, weights))
+        new_weights, new_state = self.stateless_apply(state, gradients, values)
+        for variable, value in zip(weights + self.variables, new_weights + new_state, strict=True):
+            variable.assign(value)
+        return None
 
 
 def everything(**options):
@@ -35,7 +48,7 @@ MAKERS |= {
         catalogue.ALL_UNDER_FIT["Partition"], lazy=True, gradient_accumulation_steps=3
     ),
     "around Keras's": catalogue.ALL_UNDER_FIT["MovingAverage-Lookahead-KerasSGD"],
-    "Keras's, with all options": lambda: keras.optimizers.LossScaleOptimizer(
+    "Keras's, with all options": lambda: StatelessScaler(
         keras.optimizers.SGD(0.06, 0.9, use_ema=True, gradient_accumulation_steps=3), 1.0
     ),
 }
