@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import talweg
-from support.arrays import BACKEND, assert_close, assert_identical, snapshot, to_numpy
+from support.arrays import BACKEND, ON_CPU, assert_close, assert_identical, snapshot, to_numpy
 from support.keyed import drifting, keyed_model, rows_of, vectors_by_key
 from support.processes import run_python
+from support.raw_kernels import HAS_KERNELS
 from talweg.callbacks import EvictRows, KeepCheckpoints, UseAverages
 from talweg.layers import KeyedEmbedding
 from talweg.optimizers import AdamW, LazyAdam, MovingAverage
@@ -22,7 +23,8 @@ def test_it_trains_as_an_embedding_with_a_full_vocabulary_does_and_predicts_with
     model = keyed_model(LazyAdam(0.1), 100)
     layer, start = model.get_layer("items"), model.get_weights()[0]
     model.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0)
-    assert [path for _, path, _ in model.optimizer.table_paths()] == ["kernel"]
+    ((_, path, _),) = model.optimizer.table_paths()
+    assert path == ("kernel" if HAS_KERNELS and ON_CPU else "rows")
     rows = to_numpy(layer.rows_of(X)).astype("int32")
     plain = keras.Sequential([keras.Input((), dtype="int32")])
     plain.add(keras.layers.Embedding(*start.shape, weights=start))

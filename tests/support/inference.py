@@ -26,7 +26,8 @@ def check_serving(backend, folder, preamble=""):
     ids = keras.Input((3,), dtype="int32")
     vectors = talweg.layers.SparseEmbedding(40, 4, embeddings_initializer=Fixed())(ids)
     keyed = talweg.layers.KeyedEmbedding(99, 4, plain_ids=True, embeddings_initializer=Fixed())
-    vectors += keyed(ids)
+    if backend != "openvino":  # which refuses it; see `on_openvino.py`
+        vectors += keyed(ids)
     head = keras.layers.Dense(1, kernel_initializer=Fixed())
     model = keras.Model(ids, head(talweg.layers.ReduceNanMean(1)(vectors)))
     inner = talweg.optimizers.LazyAdam(talweg.schedules.OneCycle(0.1, 6), state_dtype="bfloat16")

@@ -9,7 +9,7 @@ from keras import ops
 from talweg._core import checks, memory
 from talweg._core.interrupts import uninterrupted
 from talweg._core.keras_hooks import keras_private
-from talweg._core.keras_hooks.callers import caller
+from talweg._core.keras_hooks.callers import caller, is_exporting_to_openvino
 from talweg._core.keras_hooks.held_optimizers import optimizers_of
 from talweg._core.memory import Array
 from talweg._core.serialization import register
@@ -146,10 +146,20 @@ class KeyedEmbedding(keras.layers.Layer):
         may_admit = self.trainable and (native.may_train() if training is None else training)
         rows = self._admitted(keys, training) if may_admit and keys.shape[0] != 0 else None
         if rows is None:
+            self._refuse_openvino()
             is_key = None if self._padding is None else is_no_padding(keys, self._padding)
             rows = self._directory.or_shared(self._directory.rows_of(keys), is_key)
         vectors = native.lookup(self.embeddings, native.reshape(rows, shape))
         return ops.cast(vectors, self.compute_dtype)
+
+    @native.as_update
+    def _refuse_openvino(self) -> None:
+        if keras.backend.backend() == "openvino" or is_exporting_to_openvino():
+            raise NotImplementedError(
+                f"{self.name!r} cannot run on OpenVINO, which divides integers in float32, and so "
+                "would not find a key's row. Export another format, or look the vectors up in "
+                "`keys_and_vectors()` and feed them to the rest of the model."
+            )
 
     @native.as_update
     def _admitted(self, keys: Tensor, training: bool | None) -> Tensor | None:
@@ -198,6 +208,7 @@ class KeyedEmbedding(keras.layers.Layer):
         Args:
             keys: What the layer takes.
         """
+        self._refuse_openvino()
         flat, shape = self._flat_keys(ops.convert_to_tensor(self._narrowed(keys)))
         return native.reshape(self._built_directory().rows_of(flat), shape)
 

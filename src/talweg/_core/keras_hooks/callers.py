@@ -32,6 +32,10 @@ def caller(cls: type, *methods: str) -> Any:
     return next((f.f_locals["self"] for f in _frames() if _is_method(f, cls, *methods)), None)
 
 
+def is_exporting_to_openvino() -> bool:
+    return any(frame.f_code.co_name == "export_openvino" for frame in _frames())
+
+
 class RunningFit:
     """The local variables of a `fit`. A model's own `fit` need not have those of Keras's."""
 
