@@ -115,7 +115,8 @@ def test_under_rules_that_see_whole_tensors_a_freed_row_has_an_unused_rows_state
     for _ in range(3):
         optimizer.apply([tensor(gradient)] * 2, tables)
     state = [*tables, *(v for v in optimizer.variables if v.shape[:1] == tables[0].shape[:1])]
-    differing = lambda: sum(np.any(to_numpy(v)[0] != to_numpy(v)[1]) for v in state)  # noqa: E731
+    # An SVD of three columns leaves rounding errors in the first three rows.
+    differing = lambda: sum(np.any(to_numpy(v)[0] != to_numpy(v)[3]) for v in state)  # noqa: E731
     before = differing()
     layers[1].evict(optimizer, idle_steps=0)
     assert differing() == before / 2 > 0
