@@ -152,7 +152,6 @@ class KeyedEmbedding(keras.layers.Layer):
         vectors = native.lookup(self.embeddings, native.reshape(rows, shape))
         return ops.cast(vectors, self.compute_dtype)
 
-    @native.as_update
     def _refuse_openvino(self) -> None:
         if keras.backend.backend() == "openvino" or is_exporting_to_openvino():
             raise NotImplementedError(
