@@ -157,6 +157,14 @@ SERVE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Model doesn't support `jit_compile=True`")
+def test_asking_for_compilation_changes_no_number():
+    models = [keyed_model(LazyAdam(0.1), compiling={"jit_compile": x}) for x in ("auto", True)]
+    for model in models:
+        model.fit(X[:16], Y[:16], 8, shuffle=False, verbose=0)
+    assert_identical(models[1].get_weights(), models[0].get_weights())
+
+
 @pytest.mark.full
 @pytest.mark.cpu
 def test_an_export_serves_without_talweg(tmp_path):

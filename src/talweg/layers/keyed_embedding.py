@@ -81,7 +81,8 @@ class KeyedEmbedding(keras.layers.Layer):
         self._padding = None if padding_key is None else encoding.keys(padding_key)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         # TensorFlow keeps int32 variables on the host, where a GPU's XLA cannot reach them.
-        self.supports_jit = keras.backend.backend() != "tensorflow"
+        # Under `torch.compile`, Keras's step can hand the optimizer `places` as a trained weight.
+        self.supports_jit = keras.backend.backend() not in ("tensorflow", "torch")
 
     def build(self, input_shape: Any = None) -> None:
         if self.built:
