@@ -23,9 +23,10 @@ def save_in_turns(kind, folder):
 
     import talweg
 
-    model, saver = model_of(500), talweg.checkpoints.ModelSaver(folder / "saver")
+    model, saver = model_of(500), talweg.checkpoints.ModelSaver(folder / "saver", verbose=0)
     keeper = talweg.callbacks.KeepCheckpoints(folder / "keeper", keep_best=0, background=True)
     keeper.set_model(model)
+    keeper.set_params({"verbose": 0})
     saved = saver.save_latest(model, 0)
     for step in range(10**6):
         keeper.on_train_begin()

@@ -56,7 +56,8 @@ def extra_megabytes(function):
 def savers_in(folder):
     from talweg.checkpoints import ModelSaver
 
-    return ModelSaver(folder / "whole"), ModelSaver(folder / "deltas", incremental=True)
+    whole = ModelSaver(folder / "whole", verbose=0)
+    return whole, ModelSaver(folder / "deltas", incremental=True, verbose=0)
 
 
 def size_of(candidate):

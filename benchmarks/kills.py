@@ -22,7 +22,7 @@ def new_model():
 
 def open_store(folder):
     is_incremental = Path(folder).name == "incremental"
-    return talweg.checkpoints.ModelSaver(folder, 2, 1, incremental=is_incremental)
+    return talweg.checkpoints.ModelSaver(folder, 2, 1, incremental=is_incremental, verbose=0)
 
 
 def weights_at(step):
