@@ -171,7 +171,7 @@ def _checksums(weights: list[Variable]) -> list[int]:
 def _checksum(weight: Variable) -> int:
     """Through the rows' hashes, which are several times quicker than a CRC of the bytes."""
     try:
-        if processes.shards(x := native.read(weight), weight.path):
+        if processes.shards(x := native.read(weight), path_of(weight)):
             return _UNKNOWN
     except NotImplementedError:  # Keras's own files can hold it all the same
         return _UNKNOWN
