@@ -81,6 +81,12 @@ def ratio(turns, above, below):
 def turn(steps, then=lambda: None):
     """In a contender: wait for the turn, then report the milliseconds a step of the block."""
     input()
+    with reporting(steps, then):
+        yield
+
+
+@contextlib.contextmanager
+def reporting(steps, then=lambda: None):
     start = time.perf_counter()
     yield
     if (
@@ -94,14 +100,22 @@ def turn(steps, then=lambda: None):
 
 
 def fit_in_turns(model, x, y, batch_size, callbacks=()):
-    """In a contender: one epoch of one long `fit` a turn."""
+    """In a contender: one epoch of one long `fit` a turn, timed from its first batch.
+
+    Before that batch, Keras drops the last epoch's iterator. tf.data may then wait, for up to a
+    minute, for its tuning thread, which has slept ever longer during the others' turns.
+    """
     import keras
 
     class Turns(keras.callbacks.Callback):
         scope = contextlib.ExitStack()
 
         def on_epoch_begin(self, epoch, logs=None):
-            self.scope.enter_context(turn(len(y) / batch_size))
+            input()
+
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 0:
+                self.scope.enter_context(reporting(len(y) / batch_size))
 
         def on_epoch_end(self, epoch, logs=None):
             self.scope.close()
