@@ -69,11 +69,11 @@ class Baseline:
             array = chain.contents.lazily(key)
             hashes = _hashes_of(array)
             changed_in = np.zeros(len(hashes), "uint8")
-            for place, delta in enumerate(chain.deltas, start=1):
-                if WHOLE + key in delta:
+            for place, (file, keys) in enumerate(chain.deltas, start=1):
+                if WHOLE + key in keys:
                     changed_in[:] = place
-                elif IDS + key in delta:
-                    changed_in[hdf5.get(delta, IDS + key)] = place
+                elif IDS + key in keys:
+                    changed_in[hdf5.get(file, IDS + key)] = place
             tracks[key] = Track(_form(array), hashes, changed_in)
         return cls(links, tracks)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -72,6 +72,11 @@ def listing_of(contents: Contents) -> dict[str, Any]:
     return {"keys": list(contents.arrays), "layer_names": contents.layer_names, "merged": merged}
 
 
+class OpenDelta(NamedTuple):
+    file: Any
+    keys: set[str]
+
+
 class Chain:
     """A base and the deltas on it, open for reading until it is closed.
 
@@ -83,13 +88,15 @@ class Chain:
         with ExitStack() as open_files:
             try:
                 base = keras_file.read(paths[0], open_files, thoroughly)
-                self.deltas = [open_files.enter_context(hdf5.opened(p)) for p in paths[1:]]
-                for delta in self.deltas:
-                    keys = hdf5.items_of(delta)
+                self.deltas: list[OpenDelta] = []
+                for path in paths[1:]:
+                    file = open_files.enter_context(hdf5.opened(path))
+                    keys, _ = hdf5.datasets_and_groups(file)
+                    self.deltas.append(OpenDelta(file, set(keys)))
                     if hdf5.DIGESTS not in keys:
                         raise ValueError("a delta has lost its checksums")
                     if thoroughly:
-                        hdf5.check_digests(delta)
+                        hdf5.check_digests(file)
                 self.contents = _newest(base, self.deltas) if self.deltas else base
             except MemoryError:
                 raise
@@ -98,24 +105,24 @@ class Chain:
             self.close = open_files.pop_all().close
 
 
-def _newest(base: Contents, deltas: list[Any]) -> Contents:
-    listing = json.loads(hdf5.get(deltas[-1], "listing").tobytes())
+def _newest(base: Contents, deltas: list[OpenDelta]) -> Contents:
+    listing = json.loads(hdf5.get(deltas[-1].file, "listing").tobytes())
     stored = LazyArrays(listing["keys"], partial(_read, base, deltas))
 
     def read(key: str) -> AnyArray:
         recipe = listing["merged"].get(key)
         return merged_weight(stored.lazily, recipe) if recipe else stored.lazily(key)
 
-    manifest = hdf5.decoded(deltas[-1].attrs["talweg"])
+    manifest = hdf5.decoded(deltas[-1].file.attrs["talweg"])
     return Contents(LazyArrays(listing["keys"], read), listing["layer_names"], manifest)
 
 
-def _read(base: Contents, deltas: list[Any], key: str) -> AnyArray:
-    wholes = [place for place, delta in enumerate(deltas) if WHOLE + key in delta]
-    array = hdf5.lazily(deltas[wholes[-1]], WHOLE + key) if wholes else base.lazily(key)
-    for delta in deltas[wholes[-1] + 1 if wholes else 0 :]:
-        if IDS + key in delta:
-            array = _with_rows(array, delta[IDS + key], hdf5.lazily(delta, ROWS + key))
+def _read(base: Contents, deltas: list[OpenDelta], key: str) -> AnyArray:
+    wholes = [place for place, delta in enumerate(deltas) if WHOLE + key in delta.keys]
+    array = hdf5.lazily(deltas[wholes[-1]].file, WHOLE + key) if wholes else base.lazily(key)
+    for file, keys in deltas[wholes[-1] + 1 if wholes else 0 :]:
+        if IDS + key in keys:
+            array = _with_rows(array, file[IDS + key], hdf5.lazily(file, ROWS + key))
     return array
 
 

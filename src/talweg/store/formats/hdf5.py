@@ -32,16 +32,26 @@ def opened(file: Any) -> Any:
     return h5py.File(file, "r", locking=False)
 
 
-def items_of(file: Any) -> dict[str, Any]:
-    """Its groups and datasets. One that would have other files read is refused."""
-    links: dict[str, Any] = {}
-    file.visititems_links(links.__setitem__)
-    items = {key: file[key] for key, link in links.items() if isinstance(link, h5py.HardLink)}
-    for key in links:
-        item = items.get(key)
-        if item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)):
-            raise ValueError(f"{key!r} is a link, or is stored in another file")
-    return items
+def datasets_and_groups(file: Any) -> tuple[list[str], list[str]]:
+    """Their keys. A file that would have other files read is refused.
+
+    This is h5py's low-level interface, as the other one takes longer over a small delta's names
+    than over its rows.
+    """
+    kinds: dict[bytes, int] = {}
+    file.id.links.visit(lambda name, link: kinds.__setitem__(name, link.type), info=True)
+    datasets, groups = list[str](), list[str]()
+    for name, kind in kinds.items():
+        item = h5py.h5o.open(file.id, name) if kind == h5py.h5l.TYPE_HARD else None
+        is_dataset = isinstance(item, h5py.h5d.DatasetID)
+        if item is None or (is_dataset and _is_stored_elsewhere(item.get_create_plist())):
+            raise ValueError(f"{name.decode()!r} is a link, or is stored in another file")
+        (datasets if is_dataset else groups).append(name.decode())
+    return datasets, groups
+
+
+def _is_stored_elsewhere(properties: Any) -> bool:
+    return bool(properties.get_external_count() or properties.get_layout() == h5py.h5d.VIRTUAL)
 
 
 def lazily(file: Any, key: str) -> AnyArray:

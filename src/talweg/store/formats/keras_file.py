@@ -70,12 +70,10 @@ def read(path: Path, open_files: ExitStack, thoroughly: bool = False) -> Content
     else:
         file = open_files.enter_context(hdf5.opened(path))
         manifest = file.attrs["talweg"]
-    keys, layer_names = list(members), {}
-    for key, item in hdf5.items_of(file).items():
-        if isinstance(item, h5py.Dataset) and key != hdf5.DIGESTS:
-            keys.append(key)
-        elif "name" in item.attrs:
-            layer_names[key] = str(item.attrs["name"])
+    datasets, groups = hdf5.datasets_and_groups(file)
+    keys = [*members, *(key for key in datasets if key != hdf5.DIGESTS)]
+    names = {key: file[key].attrs.get("name") for key in groups}
+    layer_names = {key: str(name) for key, name in names.items() if name is not None}
     if thoroughly:
         hdf5.check_digests(file)
     arrays = LazyArrays(keys, lambda k: members[k] if k in members else hdf5.lazily(file, k))
