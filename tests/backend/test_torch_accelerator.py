@@ -11,6 +11,7 @@ from support.models import fit, small_model
 from support.streams import run
 from talweg import Rows, nan
 from talweg.backend import native
+from talweg.groups import Group
 from talweg.optimizers import SGD, SOAP, Adam, ConditionalGradient, LazyAdam
 
 pytestmark = pytest.mark.backend("torch")
@@ -108,6 +109,13 @@ def test_a_finite_check_waits_once_a_step():
 @each(ELEMENT_WISE)
 def test_the_ids_of_all_tables_are_checked_in_one_wait(make):
     assert waits_in_steps(lambda: make(lazy=True), tables=3, steps=1) == ["download"]
+
+
+def test_nor_do_catching_up_and_groups_add_one():
+    def new_optimizer():
+        return LazyAdam(catch_up=True, weight_decay=0.1, groups=[Group("embeddings", 0.5)])
+
+    assert waits_in_steps(new_optimizer, tables=3, steps=1) == ["download"]
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,9 @@ class Backend(Protocol):
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         """Convert a number, array, tensor or variable, with no detour through float32."""
 
+    def constant(self, values: tuple[float, ...], dtype: str) -> Tensor:
+        """A short vector that every step needs, and none writes. A device is sent it once."""
+
     def cast_like(self, value: Tensor, other: Tensor) -> Tensor:
         """Give a tensor the dtype of another."""
 

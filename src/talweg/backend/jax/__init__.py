@@ -75,6 +75,10 @@ def tensor(value: Any, dtype: str | None = None) -> Tensor:
     return keras.ops.convert_to_tensor(value, dtype, sparse=False)
 
 
+def constant(values: tuple[float, ...], dtype: str) -> Tensor:
+    return tensor(np.array(values, dtype), dtype)
+
+
 def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return value.astype(other.dtype)
 

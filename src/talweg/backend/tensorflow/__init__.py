@@ -87,6 +87,10 @@ def tensor(value: Any, dtype: str | None = None) -> Tensor:
     return converted if dtype is None else tf.cast(converted, dtype)
 
 
+def constant(values: tuple[float, ...], dtype: str) -> Tensor:
+    return tensor(np.array(values, dtype), dtype)
+
+
 def cast_like(value: Tensor, other: Tensor) -> Tensor:
     return tf.cast(value, other.dtype)
 

@@ -44,6 +44,7 @@ where = torch.where
 
 known_values = devices.known_values
 placed = devices.placed
+constant = devices.constant
 unusual_places = devices.unusual_places
 on_device_of = devices.on_device_of
 start_counter = devices.start_counter

@@ -7,6 +7,7 @@ decide what a step runs have a copy on the host.
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any
 
 import keras
@@ -39,6 +40,15 @@ def placed(x: Tensor, beside: Variable | None = None) -> Tensor:
     if x.is_cpu and x.ndim == 0 and not x.requires_grad:
         return torch.full((), x.item(), dtype=x.dtype, device=device)
     return x.to(device)
+
+
+def constant(values: tuple[float, ...], dtype: str) -> Tensor:
+    return _uploaded(values, dtype, keras_device())
+
+
+@lru_cache(maxsize=256)
+def _uploaded(values: tuple[float, ...], dtype: str, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=getattr(torch, dtype), device=device)
 
 
 def unusual_places(gradients: Sequence[Any], beside: Variable) -> Iterable[int]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from talweg.backend import Tensor, native
 from talweg.engine.state import debts
 from talweg.engine.step import DECAY_SHARE, RATE_SCALE, WEIGHT_DECAY
@@ -26,7 +24,7 @@ def with_totals(
         )
 
     def vector(values: list[bool]) -> Tensor:
-        return native.placed(native.tensor(np.array(values, dtype), dtype), tables[0].variable)
+        return native.placed(native.constant(tuple(values), dtype), tables[0].variable)
 
     sets, moves = [table.set for table in tables], vector([True] * len(tables))
     if RATE_SCALE in numbers.names:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from talweg.backend import Tensor, native
 from talweg.backend.protocol import scalars_of_sets
 from talweg.engine.state.rounding import seed_for_kernels
@@ -62,7 +60,7 @@ class StepNumbers:
         seeds = [seed_for_kernels(self.updates)] if with_seed else []
         if not (self.by_set or totals):
             return [native.reshape(x, ()) if len(x.shape) else x for x in numbers + seeds]
-        places = native.tensor(np.array(sets, "int32"))
+        places = native.constant(tuple(sets), "int32")
         zeros = native.zeros_like(native.tensor(places, "float32"))
         own = native.unstack(native.tensor(native.stack(totals), "float32"), 1) if totals else []
         return [
@@ -76,7 +74,7 @@ class StepNumbers:
         number = self.packed(dtype)[place]
         if place not in self.by_set:
             return number
-        return native.take(number, native.tensor(np.array(sets, "int32")), 0)
+        return native.take(number, native.constant(tuple(sets), "int32"), 0)
 
     def of_set(self, place: int, dtype: str) -> Step:
         if dtype not in self._steps:
