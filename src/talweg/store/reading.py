@@ -116,7 +116,8 @@ class View:
         if broken := next((chain[0] for chain in chains if is_delta(chain[0])), None):
             return f"the file that {broken!r} rests on is gone"
         links = [link for chain in chains for link in reversed(chain)]
-        unchecked = [link for link in links if link not in self._damage]
+        # A base first, so that its deltas are checked beside it.
+        unchecked = [link for link in reversed(links) if link not in self._damage]
         checks = (partial(self._damage_of, link) for link in unchecked)
         self._damage |= zip(unchecked, side_by_side(checks), strict=True)
         for link in links:
